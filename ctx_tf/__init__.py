@@ -1,0 +1,1 @@
+"""An object detector that uses person context and local scene context."""

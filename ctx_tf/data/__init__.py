@@ -1,0 +1,1 @@
+"""The dataset record, its readers and the input pipeline."""

@@ -1,0 +1,1 @@
+"""Trunks, proposers, contexts and the detector."""
