@@ -1,0 +1,89 @@
+"""Choosing a split, and holding out a seeded share of one."""
+
+import hashlib
+import logging
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ctx_tf.data.dataset import Dataset, Example
+from ctx_tf.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+VALIDATION_SHARE = 0.2
+VALIDATION_SEED = 0
+SPLIT_OF_WORD = {
+    "train": "train",
+    "training": "train",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "test": "test",
+    "testing": "test",
+}
+_ROBOFLOW_COPY = re.compile(r"\.rf\.[0-9a-zA-Z]+\.\w+$")
+
+
+def hold_out(
+    examples: Sequence[Example], share: float, seed: int
+) -> tuple[tuple[Example, ...], tuple[Example, ...]]:
+    """Splits into (kept, held), each in the given order and neither empty where there are two.
+
+    The choice rests on the seed and the bare file names. Roboflow's augmented copies of one photo
+    stay on one side.
+    """
+    names = [re.split(r"[\\/]", example.file_name)[-1] for example in examples]
+    photos = [
+        _ROBOFLOW_COPY.sub("", name) if _ROBOFLOW_COPY.search(name) else f"{name}:{example.id}"
+        for name, example in zip(names, examples, strict=True)
+    ]
+    if len(set(photos)) < 2:
+        photos = [str(index) for index in range(len(examples))]
+    sizes = Counter(photos)
+    order = sorted(sizes, key=lambda photo: hashlib.sha256(ascii((seed, photo)).encode()).digest())
+    wanted = max(1, round(share * len(examples))) if share > 0 else 0
+    held = set()
+    for photo in order[:-1]:
+        if wanted > 0:
+            held.add(photo)
+            wanted -= sizes[photo]
+    pairs = list(zip(examples, photos, strict=True))
+    return (
+        tuple(example for example, photo in pairs if photo not in held),
+        tuple(example for example, photo in pairs if photo in held),
+    )
+
+
+def with_validation(dataset: Dataset) -> Dataset:
+    """The dataset with "train" and "val". A missing "val" is held out of the training images."""
+    splits = dataset.splits
+    if splits.get("train") and splits.get("val"):
+        return dataset
+    if not splits.get("train"):
+        raise UserError(f"{dataset.name} has no training split, only {', '.join(splits)}.")
+    kept, held = hold_out(splits["train"], VALIDATION_SHARE, VALIDATION_SEED)
+    if not held:
+        raise UserError(f"{dataset.name} has one image. Training and validation need one each.")
+    note = (
+        f"No validation split: held out {len(held)} of {len(kept) + len(held)} training images "
+        f"(seed {VALIDATION_SEED})."
+    )
+    logger.warning(note)
+    return replace(
+        dataset, splits={**splits, "train": kept, "val": held}, notes=(*dataset.notes, note)
+    )
+
+
+def select_split(dataset: Dataset, name: str | None) -> tuple[Example, ...]:
+    """The named split. Without a name: "val", or else the only split."""
+    if name is None and len(dataset.splits) == 1:
+        return next(iter(dataset.splits.values()))
+    split = SPLIT_OF_WORD.get((name or "val").lower(), name or "val")
+    if split not in dataset.splits:
+        raise UserError(
+            f"{dataset.name} has no split {split!r}. Pass --split with one of: "
+            f"{', '.join(dataset.splits)}."
+        )
+    return dataset.splits[split]
