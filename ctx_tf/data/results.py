@@ -1,0 +1,198 @@
+"""Detections as a COCO results list, and back."""
+
+import json
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ctx_tf.data.dataset import NO_OWNER, Category, Example, Id
+from ctx_tf.data.detections import Detections
+from ctx_tf.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+Row = dict[str, Any]
+
+
+def to_xywh(boxes: NDArray[np.floating]) -> NDArray[np.float64]:
+    """[N, 4] corners as COCO's (x, y, width, height)."""
+    corners = np.asarray(boxes, np.float64).reshape(-1, 4)
+    return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
+
+
+def first_row_ids(detections: Sequence[Detections]) -> list[int]:
+    """The `id` of each image's first row. Ids run on from 1 through the whole list."""
+    return list(accumulate(map(len, detections), initial=1))[:-1]
+
+
+def to_rows(
+    image_ids: Sequence[Id], file_names: Sequence[str], detections: Sequence[Detections]
+) -> list[Row]:
+    """The contents of detections.json."""
+    images = zip(image_ids, file_names, detections, first_row_ids(detections), strict=True)
+    return [
+        {
+            "id": first + d,
+            "image_id": image_id,
+            "file_name": file_name,
+            "category_id": found.category_ids[d],
+            "category": found.names[d],
+            "bbox": box,
+            "score": float(found.scores[d]),
+            "attached_to": None if owner == NO_OWNER else first + owner,
+            "attachment_score": float(found.attachment_scores[d]),
+        }
+        for image_id, file_name, found, first in images
+        for d, (box, owner) in enumerate(
+            zip(to_xywh(found.boxes).tolist(), found.attached_to.tolist(), strict=True)
+        )
+    ]
+
+
+def read_results(
+    path: Path | str, categories: Sequence[Category], examples: Sequence[Example]
+) -> list[Detections]:
+    """The detections of a COCO results file, for each example.
+
+    A row's `file_name` and `category`, where it has them, outrank its ids, which another tool
+    may have counted in its own way.
+    """
+    rows, numbers = _load(Path(path))
+    images = _image_of_each(rows, examples, path)
+    classes = _category_of_each(rows, categories, path)
+    kept: list[list[int]] = [[] for _ in examples]
+    for r in np.argsort(-numbers[:, 4], kind="stable").tolist():
+        if r in classes:
+            kept[images[r]].append(r)
+    return [
+        _detections([rows[r] for r in own], numbers[own], [classes[r] for r in own]) for own in kept
+    ]
+
+
+def _load(path: Path) -> tuple[list[Row], NDArray[np.float64]]:
+    """The rows, and for each its x, y, width, height, score and attachment score."""
+    try:
+        rows = json.loads(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"Cannot read the results file {path}: {error.strerror}.") from None
+    except ValueError as error:
+        raise UserError(f"The results file {path} is not JSON: {error}.") from None
+    wanted = "image_id, category_id, bbox as [x, y, width, height] and score"
+    if not isinstance(rows, list):
+        raise UserError(f"{path} is not a COCO results file: a list of rows with {wanted}.")
+    numbers = np.zeros((len(rows), 6))
+    for r, row in enumerate(rows):
+        try:
+            x, y, width, height = row["bbox"]
+            numbers[r] = x, y, width, height, row["score"], row.get("attachment_score") or 0
+            complete = "image_id" in row and "category_id" in row
+        except (KeyError, TypeError, ValueError):
+            complete = False
+        if not complete:
+            raise UserError(f"Row {r + 1} of {path} needs {wanted}, but is {row!r:.200}.")
+    for r in np.flatnonzero(~np.isfinite(numbers).all(1) | (numbers[:, 2:4] < 0).any(1)).tolist():
+        raise UserError(
+            f"Row {r + 1} of {path} has a negative size or a number that is not finite: "
+            f"{rows[r]!r:.200}."
+        )
+    return rows, numbers
+
+
+def _image_of_each(rows: list[Row], examples: Sequence[Example], path: Path | str) -> list[int]:
+    by_id = {_key(example.id): i for i, example in enumerate(examples)}
+    by_name = defaultdict(list)
+    for i, example in enumerate(examples):
+        by_name[_base_name(example.file_name)].append(i)
+
+    def find(image_id: str, file_name: str) -> int | None:
+        if not file_name:
+            return by_id.get(image_id)
+        alike = by_name[_base_name(file_name)]
+        alike = [i for i in alike if examples[i].file_name == file_name] or alike
+        if len(alike) > 1:
+            alike = [i for i in alike if i == by_id.get(image_id)]
+        return alike[0] if alike else None
+
+    keys = [(_key(row["image_id"]), str(row.get("file_name") or "")) for row in rows]
+    images = {key: find(*key) for key in dict.fromkeys(keys)}
+    if unknown := [name or image_id for (image_id, name), i in images.items() if i is None]:
+        raise UserError(
+            f"{path} has detections for {len(unknown)} image(s) that the data lacks: "
+            f"{_some(unknown)}. Check that the results are for this dataset and split."
+        )
+    return [i for key in keys if (i := images[key]) is not None]
+
+
+def _category_of_each(
+    rows: list[Row], categories: Sequence[Category], path: Path | str
+) -> dict[int, Category]:
+    """By row number. Rows that name a class which the data lacks are left out."""
+    by_id = {_key(category.id): category for category in categories}
+    by_name = {c.name.casefold(): c for c in categories} | {c.name: c for c in categories}
+    found: dict[int, Category] = {}
+    other_names: Counter[str] = Counter()
+    unknown_ids: Counter[str] = Counter()
+    for r, row in enumerate(rows):
+        if isinstance(name := row.get("category"), str):
+            category, missed, key = (
+                by_name.get(name) or by_name.get(name.casefold()),
+                other_names,
+                name,
+            )
+        else:
+            key = _key(row["category_id"])
+            category, missed = by_id.get(key), unknown_ids
+        if category:
+            found[r] = category
+        else:
+            missed[key] += 1
+    if unknown_ids or (other_names and not found):
+        raise UserError(
+            f"{path} has categories that the data lacks: {_some(unknown_ids or other_names)}. "
+            f"The data's are {_some(f'{c.id} ({c.name})' for c in categories)}."
+        )
+    if other_names:
+        logger.warning(
+            "Left out %d detections of classes that the data lacks: %s.",
+            other_names.total(),
+            _some(other_names),
+        )
+    return found
+
+
+def _detections(
+    rows: list[Row], numbers: NDArray[np.float64], categories: list[Category]
+) -> Detections:
+    """One image's rows. A link to a row that has been filtered out of the file is dropped."""
+    places = {_key(row["id"]): d for d, row in enumerate(rows) if row.get("id") is not None}
+    owners = np.array(
+        [places.get(_key(row.get("attached_to")), NO_OWNER) for row in rows], np.int32
+    )
+    return Detections(
+        boxes=np.hstack([numbers[:, :2], numbers[:, :2] + numbers[:, 2:4]]),
+        scores=numbers[:, 4],
+        category_ids=[category.id for category in categories],
+        names=[category.name for category in categories],
+        attached_to=owners,
+        attachment_scores=np.where(owners == NO_OWNER, 0.0, numbers[:, 5]),
+    )
+
+
+def _key(value: Any) -> str:
+    """One spelling for 7, 7.0 and "7"."""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _base_name(file_name: str) -> str:
+    return file_name.replace("\\", "/").rpartition("/")[2].casefold()
+
+
+def _some(names: Iterable[str], most: int = 5) -> str:
+    listed = list(names)
+    return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if listed[most:] else "")
