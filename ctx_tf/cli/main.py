@@ -42,15 +42,15 @@ def _logging_to_stderr() -> Iterator[None]:
     from tqdm.contrib.logging import logging_redirect_tqdm
 
     logger = logging.getLogger("ctx_tf")
-    before = logger.level, logger.propagate
+    level, propagate, handlers = logger.level, logger.propagate, logger.handlers
     logger.setLevel(logging.INFO)
-    logger.propagate = False
+    logger.propagate, logger.handlers = False, [logging.StreamHandler()]
     try:
         with logging_redirect_tqdm([logger]):
             yield
     finally:
-        logger.setLevel(before[0])
-        logger.propagate = before[1]
+        logger.setLevel(level)
+        logger.propagate, logger.handlers = propagate, handlers
 
 
 def _describe(error: Exception) -> str:

@@ -36,7 +36,10 @@ def class_colour(category_id: Id) -> Colour:
     """A light colour that depends on the id alone. Nearby integer ids get distant hues."""
     key = zlib.crc32(category_id.encode()) if isinstance(category_id, str) else category_id
     hue = key * (math.sqrt(5) - 1) / 2 % 1
-    red, green, blue = colorsys.hls_to_rgb(hue, (0.62, 0.72, 0.67)[key % 3], 1.0)
+    lightness = (0.55, 0.7, 0.62)[key % 3]
+    if 0.57 < hue < 0.8:  # Blues and violets are too dark for black text.
+        lightness += 0.17
+    red, green, blue = colorsys.hls_to_rgb(hue, lightness, 1.0)
     return round(255 * red), round(255 * green), round(255 * blue)
 
 
@@ -90,8 +93,8 @@ def _draw(image: NDArray[np.uint8], boxes: NDArray[np.floating], marks: list[_Ma
         (picture.width * zoom, picture.height * zoom), Image.Resampling.BICUBIC
     )
     zoomed = np.asarray(boxes, np.float64).reshape(-1, 4) * zoom
-    font_size = max(13, round(math.sqrt(picture.width * picture.height) / 45))
-    line = round(font_size / 7)
+    font_size = max(13, round(math.sqrt(picture.width * picture.height) / 42))
+    line = round(font_size / 6)
     outlines = zoomed + line * np.array([-1, -1, 1, 1])  # Lines lie outside the object.
     draw = ImageDraw.Draw(picture)
     for outline, mark in reversed(list(zip(outlines, marks, strict=True))):

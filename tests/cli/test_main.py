@@ -1,4 +1,5 @@
 import logging
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -6,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import ctx_tf.cli
-from ctx_tf.cli.main import main
+from ctx_tf.cli.main import build_parser, main
 
 ROOT = Path(__file__).parents[2]
 COMMAND = '''"""Says hello."""
@@ -72,7 +73,8 @@ def test_help_imports_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "set()\n"
 
 
-@pytest.mark.parametrize("script", sorted(ROOT.glob("scripts/*.py")), ids=lambda path: path.stem)
-def test_scripts_run_their_command_from_any_folder(script, tmp_path):
+@pytest.mark.parametrize("name", re.findall(r"^    (\w+)", build_parser().format_help(), re.M))
+def test_each_command_has_a_script_that_runs_from_any_folder(name, tmp_path):
+    script = ROOT / "scripts" / f"{name}.py"
     text = subprocess.check_output([sys.executable, script, "--help"], cwd=tmp_path, text=True)
-    assert text.startswith(f"usage: ctx-tf {script.stem}")
+    assert text.startswith(f"usage: ctx-tf {name}")
