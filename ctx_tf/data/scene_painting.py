@@ -101,8 +101,8 @@ def room(rng: Random, desk_top: float) -> Canvas:
     """A wall with a few things on it, and a desk that runs the image's whole width."""
     wall = _colour(rng, (0, 1), (0.04, 0.16), (0.8, 0.95))
     canvas = Canvas(wall)
-    for x in rng.sample(range(24, WIDTH - 20, 42), rng.randint(1, 3)):
-        centre = (x + rng.uniform(-4, 4), rng.uniform(18, max(18, desk_top - 52)))
+    for hook in rng.sample(range(24, WIDTH - 20, 42), rng.randint(1, 3)):
+        centre = (hook + rng.uniform(-4, 4), rng.uniform(18, max(18, desk_top - 52)))
         rng.choice((_picture, _shelf))(canvas, rng, centre, wall)
     wood = _colour(rng, (0.05, 0.11), (0.2, 0.42), (0.45, 0.66))
     canvas.block((0, desk_top, WIDTH, HEIGHT), wood)

@@ -20,6 +20,7 @@ from ctx_tf.data.detections import Detections
 MIN_SIDE = 640
 """An image is enlarged by a whole factor until its longer side is at least this."""
 MAX_NAME_LENGTH = 40
+OUTWARD = np.array([-1, -1, 1, 1])
 
 Colour = tuple[int, int, int]
 Boxes = NDArray[np.float64]
@@ -35,8 +36,8 @@ class _Mark:
 def class_colour(category_id: Id) -> Colour:
     """A light colour that depends on the id alone. Nearby integer ids get distant hues."""
     key = zlib.crc32(category_id.encode()) if isinstance(category_id, str) else category_id
-    hue = key * (math.sqrt(5) - 1) / 2 % 1
-    lightness = (0.55, 0.7, 0.62)[key % 3]
+    hue = (0.35 + key * (math.sqrt(5) - 1) / 2) % 1
+    lightness = (0.55, 0.65, 0.6)[key % 3]
     if 0.57 < hue < 0.8:  # Blues and violets are too dark for black text.
         lightness += 0.17
     red, green, blue = colorsys.hls_to_rgb(hue, lightness, 1.0)
@@ -95,11 +96,13 @@ def _draw(image: NDArray[np.uint8], boxes: NDArray[np.floating], marks: list[_Ma
     zoomed = np.asarray(boxes, np.float64).reshape(-1, 4) * zoom
     font_size = max(13, round(math.sqrt(picture.width * picture.height) / 42))
     line = round(font_size / 6)
-    outlines = zoomed + line * np.array([-1, -1, 1, 1])  # Lines lie outside the object.
+    outlines = zoomed + line * OUTWARD  # Lines lie outside the object.
     draw = ImageDraw.Draw(picture)
     for outline, mark in reversed(list(zip(outlines, marks, strict=True))):
         colour = class_colour(mark.category_id)
         visible = np.clip(outline, 0, np.tile(picture.size, 2) - 1)
+        rim = visible + math.ceil(line / 4) * OUTWARD  # Shows on a ground of the same colour.
+        draw.rectangle(rim.tolist(), outline="black", width=line)
         draw.rectangle(visible.tolist(), outline=colour, width=line)
         if mark.owner != NO_OWNER:
             _draw_link(draw, outline, outlines[mark.owner], colour, line)
@@ -113,7 +116,7 @@ def _draw_link(
     """A line from the nearest point of the item's box to a dot at the person's centre."""
     end = (person[:2] + person[2:]) / 2
     ends = [*np.clip(end, item[:2], item[2:]).tolist(), *end.tolist()]
-    draw.line(ends, fill="black", width=line + 2)
+    draw.line(ends, fill="black", width=2 * line)
     draw.line(ends, fill=colour, width=line)
     draw.circle(end.tolist(), 2 * line, fill=colour, outline="black")
 
