@@ -1,18 +1,21 @@
 """Writes examples as clean COCO JSON, in the user's own ids."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
+from itertools import count
 from typing import Any
 
 import numpy as np
 
-from ctx_tf.data.dataset import NO_OWNER, Category, Example
+from ctx_tf.data.dataset import NO_OWNER, Category, Dataset, Example, Id
+
+WRITER = "Written by ctx-tf"
 
 
 def to_coco(categories: Sequence[Category], examples: Sequence[Example]) -> dict[str, Any]:
     """A JSON-ready COCO dataset that `read_dataset` reads back to the same record."""
     return {
-        "info": {},
+        "info": {"description": WRITER},
         "categories": [asdict(category) for category in categories],
         "images": [
             {"id": e.id, "file_name": e.file_name, "height": e.height, "width": e.width}
@@ -20,6 +23,43 @@ def to_coco(categories: Sequence[Category], examples: Sequence[Example]) -> dict
         ],
         "annotations": [row for e in examples for row in _annotations(categories, e)],
     }
+
+
+def dataset_to_coco(dataset: Dataset) -> dict[str, Any]:
+    """All splits in one COCO dataset, where each image has a `split` field.
+
+    An id that an earlier split has too is replaced, and kept in a `source_id` field.
+    """
+    whole = to_coco(dataset.categories, ())
+    for split, examples in dataset.splits.items():
+        part = to_coco(dataset.categories, examples)
+        image_ids = _renumber(part["images"], whole["images"])
+        annotation_ids = _renumber(part["annotations"], whole["annotations"])
+        for row in part["annotations"]:
+            row["image_id"] = image_ids.get(row["image_id"], row["image_id"])
+            if row.get("attached_to") in annotation_ids:
+                row["attached_to"] = annotation_ids[row["attached_to"]]
+        whole["images"] += [{**image, "split": split} for image in part["images"]]
+        whole["annotations"] += part["annotations"]
+    return whole
+
+
+def _renumber(rows: list[dict[str, Any]], earlier: list[dict[str, Any]]) -> dict[Id, int]:
+    """Gives new ids to the rows whose ids are taken, and returns them by old id."""
+    taken = {str(row["id"]) for row in earlier}
+    unused = unused_ids([*taken, *(row["id"] for row in rows)])
+    changes = {}
+    for row in rows:
+        if str(row["id"]) in taken:
+            row["source_id"], row["id"] = row["id"], next(unused)
+            changes[row["source_id"]] = row["id"]
+    return changes
+
+
+def unused_ids(ids: Iterable[object]) -> Iterator[int]:
+    """The numbers from 1 that are not among `ids`, as numbers or as text."""
+    taken = set(map(str, ids))
+    return (number for number in count(1) if str(number) not in taken)
 
 
 def _annotations(categories: Sequence[Category], example: Example) -> Iterator[dict[str, Any]]:

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from ctx_tf.data.dataset import Dataset, Example
 from ctx_tf.errors import UserError
@@ -17,7 +18,9 @@ VALIDATION_SEED = 0
 SPLIT_OF_WORD = {
     "train": "train",
     "training": "train",
+    "trainval": "train",
     "val": "val",
+    "minival": "val",
     "valid": "val",
     "validation": "val",
     "test": "test",
@@ -57,23 +60,40 @@ def hold_out(
 
 
 def with_validation(dataset: Dataset) -> Dataset:
-    """The dataset with "train" and "val". A missing "val" is held out of the training images."""
-    splits = dataset.splits
-    if splits.get("train") and splits.get("val"):
-        return dataset
+    """The dataset with a "train" and a "val" that share no image file.
+
+    Where "val" is missing, or holds every training image, a seeded share is held out instead.
+    """
+    splits, notes = dict(dataset.splits), []
+    if len(splits) == 1:
+        splits = {"train": splits.popitem()[1]}
     if not splits.get("train"):
         raise UserError(f"{dataset.name} has no training split, only {', '.join(splits)}.")
-    kept, held = hold_out(splits["train"], VALIDATION_SHARE, VALIDATION_SEED)
-    if not held:
-        raise UserError(f"{dataset.name} has one image. Training and validation need one each.")
-    note = (
-        f"No validation split: held out {len(held)} of {len(kept) + len(held)} training images "
-        f"(seed {VALIDATION_SEED})."
-    )
-    logger.warning(note)
-    return replace(
-        dataset, splits={**splits, "train": kept, "val": held}, notes=(*dataset.notes, note)
-    )
+    for name in ("val", "test"):
+        files = {e.source for e in splits.get(name, ()) if isinstance(e.source, Path)}
+        own = tuple(
+            e for e in splits["train"] if not isinstance(e.source, Path) or e.source not in files
+        )
+        if not own:
+            notes.append(f"The {name} split holds every training image, so it is set aside.")
+            del splits[name]
+        elif shared := len(splits["train"]) - len(own):
+            notes.append(f"Left {shared} image(s) out of train, as they are in {name} too.")
+            splits["train"] = own
+    if not splits.get("val"):
+        total = len(splits["train"])
+        if total < 2:
+            raise UserError(f"{dataset.name} has one image. Training and validation need one each.")
+        splits["train"], splits["val"] = hold_out(
+            splits["train"], VALIDATION_SHARE, VALIDATION_SEED
+        )
+        notes.append(
+            f"No validation split: held out {len(splits['val'])} of {total} training images "
+            f"(seed {VALIDATION_SEED})."
+        )
+    for note in notes:
+        logger.warning(note)
+    return replace(dataset, splits=splits, notes=(*dataset.notes, *notes)) if notes else dataset
 
 
 def select_split(dataset: Dataset, name: str | None) -> tuple[Example, ...]:

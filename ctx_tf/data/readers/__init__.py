@@ -1,53 +1,90 @@
-"""Reads a dataset in any supported format."""
+"""Reads a dataset in any supported format. docs/data.md describes the formats."""
 
-import json
-from collections import defaultdict
+import glob
+import logging
+import os
+import re
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
+from ctx_tf.data.dataset import Dataset
+from ctx_tf.data.images import walk
+from ctx_tf.data.readers import coco, records, voc, yolo
+from ctx_tf.data.readers.assemble import assemble
+from ctx_tf.data.readers.draft import Notes, Part
+from ctx_tf.data.readers.files import Source, absolute
+from ctx_tf.errors import UserError
 
-from ctx_tf.data.dataset import Category, Dataset, Example
+logger = logging.getLogger(__name__)
+
+_FORMATS = {"YOLO": yolo, "COCO": coco, "Pascal VOC": voc, "TFRecord": records}
+_OUR_OUTPUTS = ("dataset.json", "report.json", "people.json", "detections.json", "metrics.json")
 
 
-def read_dataset(data: str, images: str | None = None) -> Dataset:
-    """Reads a COCO folder or annotation file."""
-    path = Path(data)
-    files = {"train": path}
-    if path.is_dir():
-        files = {s: f for s in ("train", "val") for f in path.glob(f"annotations/*_{s}*.json")}
-    splits = {}
-    for split, file in files.items():
-        coco = json.loads(file.read_bytes())
-        categories = tuple(
-            Category(c["id"], c["name"], c.get("supercategory", "")) for c in coco["categories"]
+def read_dataset(data: str, images: str | None = None, *, log: bool = True) -> Dataset:
+    """Reads a dataset folder, an annotation file, a glob of files or `tfds:NAME`.
+
+    `images` is the folder of the images, where they lie elsewhere. Images are opened only where the
+    labels state no size; `verify_images` checks them. With `log`, logs the dataset's notes.
+    """
+    notes, data = Notes(), os.fspath(data)
+    if data.startswith("tfds:"):
+        name = data.removeprefix("tfds:")
+        dataset = assemble(re.sub(r"\W+", "-", name), records.read_tfds(name, notes), notes)
+    else:
+        source = _source(data, images)
+        is_named = source.is_lone and source.files[0].suffix.lower() == ".json"
+        name = source.files[0].stem if is_named else source.root.name
+        dataset = assemble(name, _read(source, notes), notes)
+    for note in dataset.notes if log else ():
+        logger.info(note)
+    return dataset
+
+
+def _source(data: str, images: str | None) -> Source:
+    path, folder = absolute(data), absolute(images) if images else None
+    if folder and not folder.is_dir():
+        raise UserError(f"--images must be a folder, and {images} is not one.")
+    if data and path.is_dir():
+        return Source(path, list(walk(path)), True, folder)
+    matches = [str(path)] if path.exists() else glob.glob(str(path), recursive=True)  # noqa: PTH207
+    files = sorted(file for file in map(Path, matches) if file.is_file())
+    if not files:
+        raise UserError(f"--data={data} matches no file or folder.")
+    return Source(Path(os.path.commonpath([file.parent for file in files])), files, False, folder)
+
+
+def _read(source: Source, notes: Notes) -> dict[str, Part]:
+    """Reads the one dataset in a source. Files that our commands wrote there come last."""
+    theirs = replace(source, files=[f for f in source.files if f.name not in _OUR_OUTPUTS])
+    found = {name: files for name, module in _FORMATS.items() if (files := module.find(theirs))}
+    if not found and (files := coco.find(source)):
+        found = {"COCO": files}
+    if not found:
+        raise UserError(_nothing_found(source))
+    if len(found) > 1:
+        choices = (f"\n  {name}: {_argument(files)}" for name, files in found.items())
+        raise UserError(
+            f"{source.root} holds labels in several formats. Pass one as --data:{''.join(choices)}"
         )
-        label = {c.id: index for index, c in enumerate(categories)}
-        rows = defaultdict(list)
-        for row in coco["annotations"]:
-            rows[row["image_id"]].append(row)
-        folder = Path(images) if images else file.parent.parent / file.stem.split("_")[-1]
-        examples = []
-        for image in coco["images"]:
-            own = rows[image["id"]]
-            boxes = np.array([r["bbox"] for r in own], np.float64).reshape(-1, 4)
-            boxes[:, 2:] += boxes[:, :2]
-            ids = tuple(r["id"] for r in own)
-            owners = [ids.index(r["attached_to"]) if r.get("attached_to") else -1 for r in own]
-            examples.append(
-                Example(
-                    image["id"],
-                    image["file_name"],
-                    folder / image["file_name"],
-                    image["height"],
-                    image["width"],
-                    boxes,
-                    np.array([label[r["category_id"]] for r in own], np.int32),
-                    np.array([r["iscrowd"] for r in own], bool),
-                    np.array([r["area"] for r in own], np.float64),
-                    ids,
-                    tuple(r.get("segmentation") or None for r in own),
-                    np.array(owners, np.int32) if any("attached_to" in r for r in own) else None,
-                )
-            )
-        splits[split] = tuple(examples)
-    return Dataset(path.stem, categories, splits)
+    ((name, files),) = found.items()
+    return _FORMATS[name].read(source, files, notes)
+
+
+def _argument(files: list[Path]) -> str:
+    """A value of `--data` that selects these files."""
+    if len(files) == 1:
+        return str(files[0])
+    return f"'{os.path.commonpath(files)}/**/*{os.path.commonprefix([f.suffix for f in files])}'"
+
+
+def _nothing_found(source: Source) -> str:
+    place = source.root if source.is_folder else source.files[0]
+    if yolo.has_labels(source):
+        return f"{place} has YOLO labels but no class names. Add a data.yaml or classes.txt."
+    if any(file.suffix.lower() in (".zip", ".tar", ".gz") for file in source.files):
+        return f"Found no labels in {place}. Unpack the archive, and pass its folder."
+    return (
+        f"Found no labels in {place}. Expected COCO (.json), YOLO (data.yaml, obj.names or "
+        "classes.txt), Pascal VOC (.xml) or TFRecord (.tfrecord) files."
+    )
