@@ -13,13 +13,14 @@ from typing import Any
 import hotcoco
 import numpy as np
 from numpy.typing import NDArray
+from pycocotools import mask as rle_api
 
 from ctx_tf.data.dataset import Category, Example
 from ctx_tf.data.detections import Detections
 from ctx_tf.data.results import to_xywh
 from ctx_tf.errors import UserError
 
-OVERLAPS = tuple(np.linspace(0.5, 0.95, 10))
+IOUS = tuple(np.linspace(0.5, 0.95, 10))
 RECALLS = np.linspace(0.0, 1.0, 101)
 AREAS = {"": (0.0, 1e10), "s": (0.0, 32.0**2), "m": (32.0**2, 96.0**2), "l": (96.0**2, 1e10)}
 """COCO's ranges of object area, by the suffix that they give a score's name."""
@@ -65,7 +66,7 @@ def score(
     """
     limits = sorted({min(1, max_detections), min(10, max_detections), max_detections})
     table = _flatten(categories, examples, detections)
-    scorer = _scorer(categories, examples, table, OVERLAPS, list(AREAS), limits)
+    scorer = _scorer(categories, examples, table, IOUS, list(AREAS), limits)
     scorer.accumulate()
     precision = scorer.eval["precision"][..., -1]  # [T, recall, C, area]
     recall = scorer.eval["recall"]  # [T, C, area, limit]
@@ -92,19 +93,17 @@ def match(
     categories: Sequence[Category],
     examples: Sequence[Example],
     detections: Sequence[Detections],
-    overlaps: Sequence[float] = (0.5,),
+    ious: Sequence[float] = (0.5,),
     size: str = "",
     max_detections: int | None = None,
 ) -> Matches:
     """Matches detections to the objects of one size (a key of AREAS), by COCO's rules."""
     table = _flatten(categories, examples, detections)
     limit = max(map(len, detections), default=0) + 1 if max_detections is None else max_detections
-    cells = [
-        c for c in _scorer(categories, examples, table, overlaps, [size], [limit]).evalImgs if c
-    ]
+    cells = [c for c in _scorer(categories, examples, table, ious, [size], [limit]).evalImgs if c]
 
     def gather(key: str) -> NDArray[np.int64]:
-        values = [[v for cell in cells for v in cell[key][t]] for t in range(len(overlaps))]
+        values = [[v for cell in cells for v in cell[key][t]] for t in range(len(ious))]
         return np.array(values, np.int64)
 
     cells = [cell for cell in cells if cell["dtIds"]]
@@ -122,6 +121,14 @@ def match(
         gather("dtIgnore")[:, order].astype(bool),
         _count_objects(examples, len(categories), size),
     )
+
+
+def overlaps(
+    first: NDArray[np.floating], second: NDArray[np.floating], of_first: bool = False
+) -> NDArray[np.float64]:
+    """Each pair of boxes' intersection over their union, or with `of_first` over the first."""
+    ious = rle_api.iou(to_xywh(first), to_xywh(second), [of_first] * len(second))
+    return np.reshape(ious, (len(first), len(second)))
 
 
 def ignoring(example: Example, objects: NDArray[np.bool_]) -> Example:
@@ -165,7 +172,7 @@ def _scorer(
     categories: Sequence[Category],
     examples: Sequence[Example],
     table: _Table,
-    overlaps: Sequence[float],
+    ious: Sequence[float],
     sizes: list[str],
     limits: list[int],
 ) -> Any:
@@ -191,7 +198,7 @@ def _scorer(
     )
     columns = [image_ids[table.image], to_xywh(table.boxes), table.score, table.label + 1]
     scorer = hotcoco.COCOeval(truth, truth.load_res(np.column_stack(columns)), "bbox")
-    scorer.params.iou_thrs = [float(overlap) for overlap in overlaps]
+    scorer.params.iou_thrs = [float(iou) for iou in ious]
     scorer.params.area_rng = [list(AREAS[size]) for size in sizes]
     scorer.params.area_rng_lbl = [size or "all" for size in sizes]
     scorer.params.max_dets = limits

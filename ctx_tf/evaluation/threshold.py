@@ -6,7 +6,7 @@ import numpy as np
 
 from ctx_tf.data.dataset import Category, Example
 from ctx_tf.data.detections import Detections
-from ctx_tf.evaluation.coco import match
+from ctx_tf.evaluation.coco import Matches, match
 
 DEFAULT_THRESHOLD = 0.5
 
@@ -18,7 +18,11 @@ def operating_threshold(
 
     It lies halfway between the last score kept and the first one dropped.
     """
-    matches = match(categories, examples, detections)
+    return best_f1_threshold(match(categories, examples, detections))
+
+
+def best_f1_threshold(matches: Matches) -> float:
+    """`operating_threshold` from matches whose first overlap threshold is 0.5."""
     counted = ~matches.ignored[0]
     scores, right = matches.score[counted], matches.right[0, counted]
     if not right.any():

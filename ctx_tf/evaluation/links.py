@@ -1,0 +1,171 @@
+"""How often an object is linked to the right person, beside rules that use only the boxes.
+
+A objects, P people.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ctx_tf.data.attachments import (
+    Boxes,
+    Roles,
+    box_distances,
+    centre_distances,
+    nearest_within_reach,
+    objects_named,
+)
+from ctx_tf.data.dataset import NO_OWNER, Category, Example
+from ctx_tf.data.detections import Detections
+from ctx_tf.evaluation.coco import match, overlaps
+from ctx_tf.evaluation.statistics import Statistic, paired_bootstrap, ratio, share
+
+TrueLinks = Mapping[int, Collection[int]]
+"""For an image, each object's acceptable owners: none if it is unheld. Objects that are not
+listed are unknown, and not scored."""
+
+BOX_RULES: dict[str, Callable[[Boxes, Boxes], NDArray[np.floating]]] = {
+    "nearest_centre": centre_distances,
+    "best_iou": lambda items, people: -overlaps(items, people),
+    "most_contained": lambda items, people: -overlaps(items, people, of_first=True),
+    "box_distance": box_distances,
+}
+"""Each gives costs [A, P]. The least wins, and the nearer centre breaks a tie."""
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    """What became of one correctly detected object."""
+
+    image: int
+    held: bool
+    owner_detected: bool
+    right: dict[str, bool]
+    """By method: "model" or a box rule."""
+
+
+def true_links(example: Example, categories: Sequence[Category], roles: Roles) -> TrueLinks:
+    """The links of an example that `attach` has labelled."""
+    assert example.owners is not None
+    return {
+        item: {int(example.owners[item])} - {NO_OWNER}
+        for item in objects_named(example, categories, roles.add_ons).tolist()
+    }
+
+
+def has_links(detections: Sequence[Detections]) -> bool:
+    return any((found.attached_to != NO_OWNER).any() for found in detections)
+
+
+def score_links(
+    categories: Sequence[Category],
+    examples: Sequence[Example],
+    detections: Sequence[Detections],
+    truth: Sequence[TrueLinks],
+    roles: Roles,
+    threshold: float,
+    item_threshold: float = -np.inf,
+) -> dict[str, Any]:
+    """Scores the links of add-ons that were detected at IoU 0.5, with `item_threshold` or more.
+
+    Only people who score `threshold` can own. "accuracy" is over held objects in images with two
+    or more labelled people; there a box rule always picks someone. "unheld" is how often an
+    object that nobody holds gets no owner although a person was detected; there the box rule
+    has the distance limit of `roles`. "model" is left out if the detections have no links at all.
+    """
+    items = _found_objects(categories, examples, detections, item_threshold)
+    outcomes = [
+        outcome
+        for i, (example, found, links) in enumerate(zip(examples, detections, truth, strict=True))
+        for outcome in _outcomes(i, example, found, items[i], links, categories, roles, threshold)
+    ]
+    held, unheld = [o for o in outcomes if o.held], [o for o in outcomes if not o.held]
+    model = ["model"] if has_links(detections) else []
+
+    def shares(group: list[_Outcome], methods: list[str]) -> dict[str, Any]:
+        return {m: share(sum(o.right[m] for o in group), len(group)) for m in methods}
+
+    accuracy = shares(held, [*model, *BOX_RULES])
+    best = max(BOX_RULES, key=lambda rule: accuracy[rule]["count"])
+    gain = None
+    if model and held:
+        statistics = _accuracy(held, best, len(examples)), _accuracy(held, "model", len(examples))
+        gain = asdict(paired_bootstrap(*statistics, len(examples)))
+    return {
+        "accuracy": accuracy,
+        "best_rule": best if held else None,
+        "gain_over_best_rule": gain,
+        "owner_detected": share(sum(o.owner_detected for o in held), len(held)),
+        "unheld": shares(unheld, [*model, "box_distance"]),
+    }
+
+
+def _found_objects(
+    categories: Sequence[Category],
+    examples: Sequence[Example],
+    detections: Sequence[Detections],
+    threshold: float,
+) -> dict[int, dict[int, int]]:
+    """By image, the detection that found each object."""
+    matches = match(categories, examples, detections)
+    kept = matches.right[0] & (matches.score >= threshold)
+    found: dict[int, dict[int, int]] = defaultdict(dict)
+    for image, item, index in (
+        np.stack([matches.image, matches.found[0], matches.index]).T[kept].tolist()
+    ):
+        found[image][item] = index
+    return found
+
+
+def _outcomes(
+    image: int,
+    example: Example,
+    found: Detections,
+    items: dict[int, int],
+    links: TrueLinks,
+    categories: Sequence[Category],
+    roles: Roles,
+    threshold: float,
+) -> Iterator[_Outcome]:
+    add_ons = objects_named(example, categories, roles.add_ons).tolist()
+    scored = [item for item in add_ons if item in items and item in links]
+    if not scored:
+        return
+    person_id = next(category.id for category in categories if category.name == roles.person)
+    people = [d for d, c in enumerate(found.above(threshold).category_ids) if c == person_id]
+    labelled = objects_named(example, categories, [roles.person])
+    identities = _identities(found.boxes[people], example.boxes, labelled)
+    for item in scored:
+        boxes = found.boxes[items[item], None], found.boxes[people]
+        linked = found.attached_to[items[item]]
+        if links[item] and len(labelled) >= 2:
+            owners = {people[p] for p, who in enumerate(identities) if who in links[item]}
+            right = {
+                name: bool(owners)
+                and people[nearest_within_reach(rule(*boxes), *boxes, None)[0]] in owners
+                for name, rule in BOX_RULES.items()
+            }
+            yield _Outcome(image, True, bool(owners), {"model": linked in owners, **right})
+        elif not links[item] and people:
+            by_box = nearest_within_reach(box_distances(*boxes), *boxes, roles.max_distance)[0]
+            right = {"model": linked not in people, "box_distance": by_box == NO_OWNER}
+            yield _Outcome(image, False, False, right)
+
+
+def _identities(detected: Boxes, objects: Boxes, people: NDArray[np.intp]) -> list[int]:
+    """The labelled person whom each detected one overlaps most, by 0.5 at least, or NO_OWNER."""
+    if not len(people):
+        return [NO_OWNER] * len(detected)
+    ious = overlaps(detected, objects[people])
+    return np.where(ious.max(axis=1) >= 0.5, people[ious.argmax(axis=1)], NO_OWNER).tolist()
+
+
+def _accuracy(outcomes: list[_Outcome], method: str, images: int) -> Statistic:
+    image = [outcome.image for outcome in outcomes]
+    right = np.bincount(image, [outcome.right[method] for outcome in outcomes], images)
+    total = np.bincount(image, minlength=images)
+    return lambda weights: ratio(weights @ right, weights @ total)

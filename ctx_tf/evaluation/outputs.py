@@ -1,0 +1,130 @@
+"""All scores of a set of detections, and the folder that holds them."""
+
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from ctx_tf.data.attachments import Roles, attach
+from ctx_tf.data.coco_writer import to_coco
+from ctx_tf.data.dataset import Category, Example
+from ctx_tf.data.detections import Detections
+from ctx_tf.data.results import to_rows
+from ctx_tf.evaluation.coco import score
+from ctx_tf.evaluation.person import person_scores
+from ctx_tf.evaluation.statistics import Share
+
+logger = logging.getLogger(__name__)
+
+METRICS, DETECTIONS, DATASET = "metrics.json", "detections.json", "dataset.json"
+IMAGE_PATHS = "image_paths.json"
+"""For each image of dataset.json its file, or null where it is not a file of its own."""
+
+
+def evaluate(
+    categories: Sequence[Category],
+    examples: Sequence[Example],
+    detections: Sequence[Detections],
+    *,
+    roles: Roles | None = None,
+    threshold: float = 0.5,
+    max_detections: int = 100,
+) -> dict[str, Any]:
+    """The contents of metrics.json: the COCO scores and, with `roles`, those about people.
+
+    Detections are matched to classes by category id. Roles of classes that `categories` lacks,
+    as a model trained on other data may have, are left out.
+    """
+    roles = roles and _known_roles(roles, categories)
+    metrics = {
+        **score(categories, examples, detections, max_detections),
+        "images": len(examples),
+        "threshold": float(threshold),
+        "max_detections": max_detections,
+        "roles": roles and asdict(roles),
+    }
+    if roles:
+        labelled = [attach(example, categories, roles) for example in examples]
+        names = {category.id: category.name for category in categories}
+        renamed = [
+            replace(found, names=[names.get(c, "") for c in found.category_ids])
+            for found in detections
+        ]
+        metrics |= person_scores(categories, labelled, renamed, roles, threshold, max_detections)
+    return metrics
+
+
+def write_evaluation(
+    output_dir: Path | str,
+    categories: Sequence[Category],
+    examples: Sequence[Example],
+    detections: Sequence[Detections],
+    metrics: dict[str, Any],
+) -> None:
+    """Writes the folder that `compare` reads. metrics.json comes last, and marks it complete."""
+    folder = Path(output_dir)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / METRICS).unlink(missing_ok=True)
+    rows = to_rows([e.id for e in examples], [e.file_name for e in examples], detections)
+    paths = [str(e.source.resolve()) if isinstance(e.source, Path) else None for e in examples]
+    (folder / DETECTIONS).write_text(json.dumps(rows))
+    (folder / DATASET).write_text(json.dumps(to_coco(categories, examples)))
+    (folder / IMAGE_PATHS).write_text(json.dumps(paths))
+    (folder / METRICS).write_text(json.dumps(metrics, indent=2) + "\n")
+
+
+def summary(metrics: dict[str, Any]) -> str:
+    """A few lines for the terminal, in percent."""
+
+    def line(title: str, scores: dict[str, Any], *keys: str) -> str:
+        return f"{title}: " + "  ".join(f"{key} {percent(scores[key])}" for key in keys)
+
+    keys = "AP", "AP50", "AP75", "APs", "APm", "APl", "AP50s"
+    lines = [line(f"{metrics['images']} images", metrics, *keys)]
+    if "add_ons" in metrics:
+        lines.append(line("Add-ons", metrics["add_ons"], "AP", "AP50"))
+        lines.append(line("Attached add-ons", metrics["attached_add_ons"], "AP", "AP50"))
+        lines += _link_lines(metrics["links"])
+    for item, scores in metrics.get("lacks", {}).items():
+        precision, recall = _share(scores["precision"]), _share(scores["recall"])
+        lines.append(f"Lacks {item}: precision {precision}, recall {recall}")
+    return "\n".join(lines)
+
+
+def percent(fraction: float | None) -> str:
+    return "-" if fraction is None else f"{100 * fraction:.1f}"
+
+
+def _link_lines(links: dict[str, Any]) -> list[str]:
+    accuracy, best = links["accuracy"], links["best_rule"]
+    lines = []
+    if "model" in accuracy and best:
+        lines.append(
+            f"Right owner among several people: {_share(accuracy['model'])}; "
+            f"the best box rule, {best}: {_share(accuracy[best])}"
+        )
+    if "model" in accuracy and links["unheld"]["model"]["of"]:
+        lines.append(f"Unheld objects given no owner: {_share(links['unheld']['model'])}")
+    return lines
+
+
+def _share(share: Share) -> str:
+    return f"{percent(share['value'])} ({share['count']} of {share['of']})"
+
+
+def _known_roles(roles: Roles, categories: Sequence[Category]) -> Roles | None:
+    names = {category.name.casefold(): category.name for category in categories}
+    names |= {category.name: category.name for category in categories}
+
+    def known(wanted: Sequence[str]) -> tuple[str, ...]:
+        return tuple(filter(None, (names.get(n) or names.get(n.casefold()) for n in wanted)))
+
+    person, add_ons = known([roles.person]), known([*roles.add_ons, *roles.required_items])
+    if not person or not add_ons:
+        logger.warning('The data lacks "%s" or its add-ons, so links are not scored.', roles.person)
+        return None
+    return Roles(
+        person[0], tuple(dict.fromkeys(add_ons)), known(roles.required_items), roles.max_distance
+    )
