@@ -24,30 +24,33 @@ def run(args: argparse.Namespace) -> None:
 
     dataset = read_dataset(args.data, args.images, log=False)
     folder = (args.output_dir or Path("runs", f"check-{dataset.name}")).expanduser()
-    labels, sheet = folder / "dataset.json", folder / "samples.jpg"
-    _refuse_to_overwrite(labels, Path(args.data).expanduser())
+    labels, text, sheet = (folder / name for name in ("dataset.json", "summary.txt", "samples.jpg"))
+    _refuse_to_overwrite((labels, text, sheet), Path(args.data).expanduser())
     summary = summarize(dataset, Canvases())
     print(summary, end="\n\n", flush=True)
+    content = json.dumps(dataset_to_coco(dataset))
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "summary.txt").write_text(summary + "\n", "utf-8")
-    labels.write_text(json.dumps(dataset_to_coco(dataset)))
+    labels.write_text(content)
+    text.write_text(summary + "\n", "utf-8")
     sheet.unlink(missing_ok=True)
 
     examples = [example for split in dataset.splits.values() for example in split]
     verify_images(examples)
     draw_sheet(pick_samples(examples), dataset.categories).save(sheet, quality=90)
     print(f"All {len(examples)} images are readable and of their stated size.")
-    print(f"Wrote summary.txt, {labels.name} and {sheet.name} to {folder}")
+    print(f"Wrote {text.name}, {labels.name} and {sheet.name} to {folder}")
 
 
-def _refuse_to_overwrite(labels: Path, data: Path) -> None:
+def _refuse_to_overwrite(outputs: tuple[Path, ...], data: Path) -> None:
     """Only an earlier check's output, which was not also this check's input, may be replaced."""
     from ctx_tf.data.coco_writer import WRITER
 
-    if not labels.exists():
+    labels, summary, _ = outputs
+    if not (taken := [path for path in outputs if path.exists()]):
         return
-    with labels.open("rb") as stream:
-        is_ours = WRITER.encode() in stream.read(200)
-    is_input = data.exists() and (labels.samefile(data) or labels.parent.samefile(data))
-    if is_input or not is_ours:
-        raise UserError(f"This would overwrite {labels}. Choose another --output_dir.")
+    if labels in taken and summary in taken:
+        with labels.open("rb") as stream:
+            is_ours = WRITER.encode() in stream.read(200)
+        if is_ours and data.resolve() not in (labels.resolve(), labels.parent.resolve()):
+            return
+    raise UserError(f"This would overwrite {taken[0]}. Choose another --output_dir.")

@@ -38,10 +38,10 @@ Image.MAX_IMAGE_PIXELS = MAX_PIXELS
 def read_image(source: ImageSource | bytes) -> NDArray[np.uint8]:
     """Decodes to upright RGB, [H, W, 3]. Alpha is dropped and 16-bit keeps its high byte."""
     with _opened(source) as image:
-        image.load()
         turn = _UPRIGHT.get(_orientation(image))
         if image.mode.startswith("I"):
             image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+        image.load()
         image.info.pop("transparency", None)
         image = image.convert("RGB")
         return np.array(image if turn is None else image.transpose(turn))
@@ -51,8 +51,7 @@ def image_size(source: ImageSource | bytes, *, decode: bool = False) -> tuple[in
     """The upright (height, width). With `decode`, also makes sure that all pixels are there."""
     with _opened(source) as image:
         width, height = image.size
-        # Pillow's TIFF reader applies the orientation itself.
-        turned = image.format != "TIFF" and _orientation(image) in (5, 6, 7, 8)
+        turned = _orientation(image) in (5, 6, 7, 8)
         if decode:
             image.draft(None, (1, 1))
             image.load()
@@ -131,9 +130,12 @@ def _opened(source: ImageSource | bytes) -> Iterator[Image.Image]:
 
 
 def _orientation(image: Image.Image) -> int:
-    """The EXIF orientation. As in viewers, unreadable EXIF data means upright."""
+    """The EXIF orientation still to apply. As in viewers, unreadable EXIF data means upright."""
+    if image.format == "TIFF":  # Pillow's TIFF reader applies it.
+        return 1
     try:
-        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+        # The PNG reader's own getexif would decode the whole image.
+        return int(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))
     except (SyntaxError, ValueError, TypeError):
         return 1
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,13 +12,12 @@ from ctx_tf.data.canvas import Canvases
 from ctx_tf.data.dataset import Category, Dataset, Example
 from ctx_tf.data.images import read_image
 from ctx_tf.data.splits import VALIDATION_SHARE
-from ctx_tf.reporting.drawing import draw_example
+from ctx_tf.reporting.drawing import contact_sheet, draw_example
 
 SIDE_EDGES = (8, 32, 96)
 FEW_OBJECTS = 30
-_TILE = (640, 480)
-_COLUMNS = 3
-_GAP = 8
+_TILE = (640, 640)
+_COLUMNS = 4
 
 
 def resized_sides(examples: Sequence[Example], canvases: Canvases) -> NDArray[np.float64]:
@@ -60,7 +60,7 @@ def _class_tables(dataset: Dataset, canvases: Canvases) -> str:
     labels = {s: np.concatenate([e.labels for e in own]) for s, own in dataset.splits.items()}
     every_label = np.concatenate(list(labels.values()))
     sides = np.concatenate([resized_sides(own, canvases) for own in dataset.splits.values()])
-    bins = [*(f"<{edge}" for edge in SIDE_EDGES), f">={SIDE_EDGES[-1]}"]
+    bins = [*(f"{low}-{high}" for low, high in pairwise((0, *SIDE_EDGES))), f"{SIDE_EDGES[-1]}+"]
 
     def size_cells(own: NDArray[np.float64]) -> list[object]:
         counts = np.bincount(np.digitize(own, SIDE_EDGES), minlength=len(bins))
@@ -113,11 +113,5 @@ def pick_samples(examples: Sequence[Example], count: int = 12) -> list[Example]:
 
 def draw_sheet(examples: Sequence[Example], categories: Sequence[Category]) -> Image.Image:
     """The examples with their labels, in a grid."""
-    width, height = (side + _GAP for side in _TILE)
-    columns, rows = min(len(examples), _COLUMNS), -(-len(examples) // _COLUMNS)
-    sheet = Image.new("RGB", (columns * width - _GAP, rows * height - _GAP), "white")
-    for place, example in enumerate(examples):
-        drawn = draw_example(read_image(example.source), example, categories)
-        row, column = divmod(place, _COLUMNS)
-        sheet.paste(ImageOps.pad(drawn, _TILE, color="white"), (column * width, row * height))
-    return sheet
+    drawn = (draw_example(read_image(e.source), e, categories) for e in examples)
+    return contact_sheet([ImageOps.contain(image, _TILE) for image in drawn], _COLUMNS)

@@ -75,7 +75,8 @@ def _argument(files: list[Path]) -> str:
     """A value of `--data` that selects these files."""
     if len(files) == 1:
         return str(files[0])
-    return f"'{os.path.commonpath(files)}/**/*{os.path.commonprefix([f.suffix for f in files])}'"
+    suffix = re.sub(r"-\d+-of-\d+$", "*", files[0].suffix)
+    return f"'{os.path.commonpath(files)}/**/*{suffix}'"
 
 
 def _nothing_found(source: Source) -> str:

@@ -19,6 +19,7 @@ from ctx_tf.data.readers.files import Source, split_in
 from ctx_tf.errors import UserError
 
 _OTHER_TASKS = re.compile(r"(captions|person_keypoints|stuff|panoptic|image_info|labels)_")
+_USUAL_NAME = re.compile(r"instances|annotations|^(train|val|valid|test)\.json", re.IGNORECASE)
 _COCO_KEY = re.compile(rb'"(annotations|images|categories)"\s*:\s*\[')
 _Row = dict[str, Any]
 
@@ -33,7 +34,7 @@ def find(source: Source) -> list[Path]:
         file
         for file in files
         if not _OTHER_TASKS.match(file.name)
-        and (re.search("instances|annotations", file.name.lower()) or _has_coco_key(file))
+        and (_USUAL_NAME.search(file.name) or _has_coco_key(file))
     ]
 
 
@@ -162,9 +163,14 @@ def _drafts(source: Source, file: Path, images: Sequence[_Row]) -> list[Draft]:
     with _blaming(file, "an image"):
         names = [str(image["file_name"]).replace("\\", "/") for image in images]
     split = source.split_of(file) or split_in(file.parent.name)
-    paths = source.find_images(names, file).locate_all(names, file, split)
+    index, paths = source.find_images(names, file), {}
+    for own in {str(image.get("split")) for image in images}:
+        places = [i for i, image in enumerate(images) if str(image.get("split")) == own]
+        found = index.locate_all([names[i] for i in places], file, split_in(own) or split)
+        paths.update(zip(places, found, strict=True))
     drafts = []
-    for image, name, path in zip(images, names, paths, strict=True):
+    for place, (image, name) in enumerate(zip(images, names, strict=True)):
+        path = paths[place]
         with _blaming(file, f"the image {name}"):
             height, width = (round(float(image.get(side) or 0)) for side in ("height", "width"))
             if min(height, width) <= 0:

@@ -1,12 +1,14 @@
 """Finds the splits and images that a dataset's files speak of, however stale their paths."""
 
+import logging
 import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from os.path import abspath, commonprefix, isfile, relpath
+from itertools import takewhile
+from os.path import abspath, isfile, relpath
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -14,6 +16,8 @@ from ctx_tf.data.images import IMAGE_SUFFIXES, is_image, walk
 from ctx_tf.data.readers.draft import Notes, listing
 from ctx_tf.data.splits import SPLIT_OF_WORD
 from ctx_tf.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 _IMAGE_FOLDERS = {"images", "image", "imgs", "img", "jpegimages", "photos"}
 _MASK_FOLDERS = {"segmentationclass", "segmentationobject", "masks"}
@@ -36,9 +40,14 @@ def split_in(path: object) -> str | None:
     return None
 
 
+def shared_head(*paths: Sequence[str]) -> int:
+    """How many first parts the paths share."""
+    return sum(1 for _ in takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False)))
+
+
 def shared_tail(first: Sequence[str], second: Sequence[str]) -> int:
     """How many last parts two paths share."""
-    return len(commonprefix([first[::-1], second[::-1]]))
+    return shared_head(first[::-1], second[::-1])
 
 
 def absolute(path: str | Path) -> Path:
@@ -76,6 +85,9 @@ class Source:
             return index
         for folder in [self.root, *self.root.parents][:_LEVELS_NEARBY]:
             if (index := ImageIndex(folder, _likely_images(folder, annotations))).has_any(wanted):
+                logger.info(
+                    "Taking the images from under %s; --images sets another folder.", folder
+                )
                 return index
         return ImageIndex(self.root, ())
 
@@ -98,12 +110,11 @@ class Source:
 def _likely_images(folder: Path, annotations: Path) -> Iterable[Path]:
     """A folder's own files, and those in subfolders whose names suggest a dataset's images."""
     for child in sorted(folder.glob("[!.]*")):
-        name = child.name.lower()
-        words = set(re.findall("[a-z]+", name))
-        is_split = re.sub(r"[\d_-]", "", name) in SPLIT_OF_WORD
+        words = set(re.findall("[a-z]+", child.name.lower()))
+        is_usual = words and words <= _IMAGE_FOLDERS | SPLIT_OF_WORD.keys()
         if is_image(child):
             yield child
-        elif words & _IMAGE_FOLDERS or is_split or annotations.stem.lower().endswith(name):
+        elif is_usual or annotations.stem.endswith(f"_{child.name}"):
             yield from walk(child)
 
 
@@ -174,7 +185,7 @@ class ImageIndex:
             parts, own_split = self._folder(path.parent)
             return (
                 shared_tail(folded(name)[:-1], parts),
-                len(commonprefix([path.parent.parts, near.parent.parts])),
+                shared_head(path.parent.parts, near.parent.parts),
                 (own_split == split) - (own_split not in (split, None)),
                 not _IMAGE_FOLDERS.isdisjoint(parts[-2:]),
                 -len(parts),
@@ -210,5 +221,5 @@ def stem_of(name: str) -> str:
 
 def names_within(paths: Sequence[Path]) -> list[str]:
     """Each path relative to the folder that holds them all."""
-    depth = len(commonprefix([path.parent.parts for path in paths]))
+    depth = shared_head(*{path.parent.parts for path in paths})
     return ["/".join(path.parts[depth:]) for path in paths]

@@ -1,5 +1,6 @@
 """TFRecords of the Model Garden and of TensorFlow Datasets. Images stay on disk."""
 
+import os
 import re
 import struct
 from collections import defaultdict
@@ -90,8 +91,10 @@ def read_tfds(name: str | Path, notes: Notes) -> dict[str, Part]:
     except ImportError as error:
         raise UserError(f"Reading {name} needs the package tensorflow-datasets.") from error
     try:
-        load = tfds.builder_from_directory if isinstance(name, Path) else builder_from_files
-        info = load(str(name)).info
+        if isinstance(name, Path):
+            info = tfds.builder_from_directory(name).info
+        else:
+            info = builder_from_files(name, data_dir=os.environ.get("TFDS_DATA_DIR")).info
     except (ValueError, OSError) as error:
         raise UserError(
             f"The TFDS dataset {name} is not prepared here. Run `tfds build {name}`, or set "

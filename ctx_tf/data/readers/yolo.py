@@ -92,7 +92,8 @@ def _stated_splits(
         and file.stem.lower() in SPLIT_OF_WORD
         and not _holds_labels(file)
     }
-    splits, lost = defaultdict(list), []
+    splits: defaultdict[str, list[Path]] = defaultdict(list)
+    lost = []
     for split, own in entries.items():
         for entry in own:
             place = config.resolve(entry)

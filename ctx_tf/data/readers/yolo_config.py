@@ -1,6 +1,7 @@
 """What describes a YOLO dataset: Ultralytics' data.yaml, or Darknet's obj.data and obj.names."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -42,6 +43,17 @@ class Config:
         return next(filter(None, found), written if written.exists() else None)
 
 
+class _Loader(yaml.BaseLoader):
+    """Keeps values as text, so that a class named `no` stays so, and refuses repeated keys."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        mapping = super().construct_mapping(node, deep)
+        for key, uses in Counter(key.value for key, _ in node.value).items():
+            if uses > 1:
+                raise yaml.YAMLError(f"it repeats `{key}`.")
+        return mapping
+
+
 def is_names_file(file: Path) -> bool:
     return file.suffix.lower() in (".names", ".labels") or file.name.lower() == "classes.txt"
 
@@ -74,8 +86,7 @@ def _read_yaml(file: Path) -> dict[str, Any]:
         for line in read_text(file).expandtabs(2).splitlines()
     ]
     try:
-        # BaseLoader keeps every value as text, so that a class named `no` or `007` stays so.
-        settings = yaml.load("\n".join(lines), yaml.BaseLoader)
+        settings = yaml.load("\n".join(lines), _Loader)
     except (yaml.YAMLError, RecursionError) as error:
         raise UserError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from error
     if not isinstance(settings, dict):
