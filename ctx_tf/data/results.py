@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from pathlib import Path
@@ -66,12 +66,12 @@ def read_results(
     rows, numbers = _load(Path(path))
     images = _image_of_each(rows, examples, path)
     classes = _category_of_each(rows, categories, path)
-    kept: list[list[int]] = [[] for _ in examples]
+    kept: list[dict[int, Category]] = [{} for _ in examples]
     for r in np.argsort(-numbers[:, 4], kind="stable").tolist():
-        if r in classes:
-            kept[images[r]].append(r)
+        if category := classes[r]:
+            kept[images[r]][r] = category
     return [
-        _detections([rows[r] for r in own], numbers[own], [classes[r] for r in own]) for own in kept
+        _detections([rows[r] for r in own], numbers[list(own)], [*own.values()]) for own in kept
     ]
 
 
@@ -131,39 +131,25 @@ def _image_of_each(rows: list[Row], examples: Sequence[Example], path: Path | st
 
 def _category_of_each(
     rows: list[Row], categories: Sequence[Category], path: Path | str
-) -> dict[int, Category]:
-    """By row number. Rows that name a class which the data lacks are left out."""
+) -> list[Category | None]:
+    """None for a row that names a class which the data lacks."""
     by_id = {_key(category.id): category for category in categories}
-    by_name = {c.name.casefold(): c for c in categories} | {c.name: c for c in categories}
-    found: dict[int, Category] = {}
-    other_names: Counter[str] = Counter()
-    unknown_ids: Counter[str] = Counter()
-    for r, row in enumerate(rows):
-        if isinstance(name := row.get("category"), str):
-            category, missed, key = (
-                by_name.get(name) or by_name.get(name.casefold()),
-                other_names,
-                name,
-            )
-        else:
-            key = _key(row["category_id"])
-            category, missed = by_id.get(key), unknown_ids
-        if category:
-            found[r] = category
-        else:
-            missed[key] += 1
-    if unknown_ids or (other_names and not found):
-        raise UserError(
-            f"{path} has categories that the data lacks: {_some(unknown_ids or other_names)}. "
-            f"The data's are {_some(f'{c.id} ({c.name})' for c in categories)}."
-        )
-    if other_names:
-        logger.warning(
-            "Left out %d detections of classes that the data lacks: %s.",
-            other_names.total(),
-            _some(other_names),
-        )
-    return found
+
+    def find(category_id: str, name: str) -> Category | None:
+        if not name:
+            return by_id.get(category_id)
+        alike = [c for c in categories if c.name.casefold() == name.casefold()]
+        return max(alike, key=lambda c: (c.name == name, _key(c.id) == category_id), default=None)
+
+    keys = [(_key(row["category_id"]), str(row.get("category") or "")) for row in rows]
+    classes = {key: find(*key) for key in dict.fromkeys(keys)}
+    if unknown := [key for key, category in classes.items() if category is None]:
+        problem = f"{path} has categories that the data lacks: {_some(n or i for i, n in unknown)}."
+        if len(unknown) == len(classes) or not all(name for _, name in unknown):
+            known = _some(f"{category.id} ({category.name})" for category in categories)
+            raise UserError(f"{problem} The data's are {known}.")
+        logger.warning("%s Their detections are left out.", problem)
+    return [classes[key] for key in keys]
 
 
 def _detections(

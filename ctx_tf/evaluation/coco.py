@@ -6,7 +6,8 @@ from 1, so that the user's may be anything.
 I images, C classes, N detections in all, T overlap thresholds.
 """
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -85,8 +86,16 @@ def score(
         **precisions(precision),
         **{f"AR{limit}": _mean(recall[:, :, 0, m]) for m, limit in enumerate(limits)},
         **{f"AR{size}": _mean(recall[:, :, a, -1]) for a, size in sizes},
-        "per_class": {c.name: precisions(precision[:, :, k]) for k, c in enumerate(categories)},
+        "per_class": {
+            name: precisions(precision[:, :, k]) for k, name in enumerate(class_names(categories))
+        },
     }
+
+
+def class_names(categories: Sequence[Category]) -> list[str]:
+    """A distinct name for each class: one that several share is followed by the id."""
+    uses = Counter(category.name for category in categories)
+    return [c.name if uses[c.name] == 1 else f"{c.name} ({c.id})" for c in categories]
 
 
 def match(
@@ -96,9 +105,13 @@ def match(
     ious: Sequence[float] = (0.5,),
     size: str = "",
     max_detections: int | None = None,
+    only: Collection[str] | None = None,
 ) -> Matches:
-    """Matches detections to the objects of one size (a key of AREAS), by COCO's rules."""
-    table = _flatten(categories, examples, detections)
+    """Matches detections to the objects of one size (a key of AREAS), by COCO's rules.
+
+    With `only`, the detections of classes with other names are left out.
+    """
+    table = _flatten(categories, examples, detections, only)
     limit = max(map(len, detections), default=0) + 1 if max_detections is None else max_detections
     cells = [c for c in _scorer(categories, examples, table, ious, [size], [limit]).evalImgs if c]
 
@@ -148,9 +161,12 @@ class _Table:
 
 
 def _flatten(
-    categories: Sequence[Category], examples: Sequence[Example], detections: Sequence[Detections]
+    categories: Sequence[Category],
+    examples: Sequence[Example],
+    detections: Sequence[Detections],
+    only: Collection[str] | None = None,
 ) -> _Table:
-    labels = {category.id: k for k, category in enumerate(categories)}
+    labels = {c.id: k for k, c in enumerate(categories) if only is None or c.name in only}
     places = [
         (i, d, labels.get(category_id, -1))
         for i, (_, found) in enumerate(zip(examples, detections, strict=True))

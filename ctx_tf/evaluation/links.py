@@ -21,7 +21,7 @@ from ctx_tf.data.attachments import (
 )
 from ctx_tf.data.dataset import NO_OWNER, Category, Example
 from ctx_tf.data.detections import Detections
-from ctx_tf.evaluation.coco import match, overlaps
+from ctx_tf.evaluation.coco import Matches, match, overlaps
 from ctx_tf.evaluation.statistics import Statistic, paired_bootstrap, ratio, share
 
 TrueLinks = Mapping[int, Collection[int]]
@@ -77,7 +77,9 @@ def score_links(
     object that nobody holds gets no owner although a person was detected; there the box rule
     has the distance limit of `roles`. "model" is left out if the detections have no links at all.
     """
-    items = _found_objects(categories, examples, detections, item_threshold)
+    items = _found_objects(
+        match(categories, examples, detections, only=roles.add_ons), item_threshold
+    )
     outcomes = [
         outcome
         for i, (example, found, links) in enumerate(zip(examples, detections, truth, strict=True))
@@ -104,14 +106,8 @@ def score_links(
     }
 
 
-def _found_objects(
-    categories: Sequence[Category],
-    examples: Sequence[Example],
-    detections: Sequence[Detections],
-    threshold: float,
-) -> dict[int, dict[int, int]]:
+def _found_objects(matches: Matches, threshold: float) -> dict[int, dict[int, int]]:
     """By image, the detection that found each object."""
-    matches = match(categories, examples, detections)
     kept = matches.right[0] & (matches.score >= threshold)
     found: dict[int, dict[int, int]] = defaultdict(dict)
     for image, item, index in (
@@ -135,8 +131,8 @@ def _outcomes(
     scored = [item for item in add_ons if item in items and item in links]
     if not scored:
         return
-    person_id = next(category.id for category in categories if category.name == roles.person)
-    people = [d for d, c in enumerate(found.above(threshold).category_ids) if c == person_id]
+    person_ids = {category.id for category in categories if category.name == roles.person}
+    people = [d for d, c in enumerate(found.above(threshold).category_ids) if c in person_ids]
     labelled = objects_named(example, categories, [roles.person])
     identities = _identities(found.boxes[people], example.boxes, labelled)
     for item in scored:

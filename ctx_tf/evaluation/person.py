@@ -9,7 +9,7 @@ from ctx_tf.data.attachments import Roles, attach, objects_named
 from ctx_tf.data.dataset import NO_OWNER, Category, Example
 from ctx_tf.data.detections import Detections
 from ctx_tf.data.people import lacks
-from ctx_tf.evaluation.coco import UNMATCHED, ignoring, match, score
+from ctx_tf.evaluation.coco import UNMATCHED, class_names, ignoring, match, score
 from ctx_tf.evaluation.links import has_links, score_links, true_links
 from ctx_tf.evaluation.precision import average_precision
 from ctx_tf.evaluation.statistics import mean_defined, or_none, share
@@ -55,7 +55,8 @@ def predictor_ap(
     "AP10" and "AP50" are over all add-on instances, "attached" holds the same over attached ones.
     The examples need not be labelled by `attach`.
     """
-    labels = [k for k, category in enumerate(categories) if category.name in roles.add_ons]
+    named = _add_on_labels(categories, roles)
+    labels = list(named.values())
 
     def scores(truth: Sequence[Example]) -> dict[str, Any]:
         loose, strict = average_precision(match(categories, truth, predictions, (0.1, 0.5)))
@@ -63,8 +64,8 @@ def predictor_ap(
             "AP10": or_none(mean_defined(loose[labels])),
             "AP50": or_none(mean_defined(strict[labels])),
             "per_class": {
-                categories[k].name: {"AP10": or_none(loose[k]), "AP50": or_none(strict[k])}
-                for k in labels
+                name: {"AP10": or_none(loose[k]), "AP50": or_none(strict[k])}
+                for name, k in named.items()
             },
         }
 
@@ -86,10 +87,9 @@ def score_lacks(
     alarms about nobody, for data in which not everyone is labelled.
     """
     shown = [found.above(threshold) for found in detections]
-    matches = match(categories, examples, shown)
-    person = [category.name for category in categories].index(roles.person)
+    matches = match(categories, examples, shown, only=[roles.person])
     rows = np.stack([matches.image, matches.index, matches.found[0]]).T
-    people = rows[(matches.label == person) & ~matches.ignored[0]].tolist()
+    people = rows[~matches.ignored[0]].tolist()
     alarms = [(i, who, lacks(shown[i], index, roles)) for i, index, who in people]
     scores = {}
     for item in roles.required_items:
@@ -116,6 +116,11 @@ def _people_without(
     return np.setdiff1d(objects_named(example, categories, [roles.person]), owners).tolist()
 
 
+def _add_on_labels(categories: Sequence[Category], roles: Roles) -> dict[str, int]:
+    names = class_names(categories)
+    return {names[k]: k for k, c in enumerate(categories) if c.name in roles.add_ons}
+
+
 def _add_on_ap(
     categories: Sequence[Category],
     examples: Sequence[Example],
@@ -124,7 +129,7 @@ def _add_on_ap(
     max_detections: int,
 ) -> dict[str, Any]:
     by_class = score(categories, examples, detections, max_detections)["per_class"]
-    own = {name: by_class[name] for name in roles.add_ons}
+    own = {name: by_class[name] for name in _add_on_labels(categories, roles)}
     means = {
         key: or_none(mean_defined(np.array([scores[key] for scores in own.values()], float)))
         for key in ("AP", "AP50", "AP50s")

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scoring_cases import CATEGORIES, HELMET, PERSON, example, found
 
+from ctx_tf.data.dataset import Category
 from ctx_tf.data.results import read_results, to_rows
 from ctx_tf.errors import UserError
 
@@ -96,3 +97,10 @@ def test_missing_and_broken_files_are_named(tmp_path):
     path.write_text("[{")
     with pytest.raises(UserError, match="not JSON"):
         read_results(path, CATEGORIES, EXAMPLES)
+
+
+def test_classes_that_share_a_name_stay_apart(tmp_path):
+    twins = [Category(1, "crane"), Category(2, "crane")]
+    rows = [{**ROW, "category_id": id, "category": "crane"} for id in (1, 2)]
+    (tmp_path / "results.json").write_text(json.dumps(rows))
+    assert read_results(tmp_path / "results.json", twins, EXAMPLES)[1].category_ids == [1, 2]

@@ -114,3 +114,12 @@ def test_operating_threshold_lies_in_the_gap_or_falls_back():
     assert operating_threshold(CATEGORIES, examples, [found([(DOG, A, 0.5), (DOG, B, 0.1)])]) == 0.3
     assert operating_threshold(CATEGORIES, examples, [found([(DOG, B, 0.9)])]) == 0.5
     assert operating_threshold(CATEGORIES, [], []) == 0.5
+
+
+def test_classes_that_share_a_name_are_scored_apart():
+    twins = [replace(category, name="crane") for category in CATEGORIES[:2]]
+    scores = score(twins, [example([(0, A), (1, B)])], [found([(1, B, 0.9)])])["per_class"]
+    assert {name: s["AP"] for name, s in scores.items()} == {
+        "crane (0)": 0,
+        "crane (7)": pytest.approx(1),
+    }
