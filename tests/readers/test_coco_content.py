@@ -54,6 +54,7 @@ def test_repeated_and_missing_annotation_ids_get_unused_ones(read):
         ("images", {"id": 1}, r"repeats image ids: 1 \(a.jpg\), 1 \(b.jpg\)"),
         ("annotations", {"image_id": 99}, "unknown images, with ids: 99"),
         ("annotations", {"category_id": 42}, "unknown categories: 42"),
+        ("categories", {"name": None}, "no name to category ids: 2"),
         ("categories", {"id": 1}, "several names to category ids: 1"),
         ("annotations", {"bbox": [1, 2, 3]}, r"annotation number 3 .*\[x, y, width, height\]"),
         ("annotations", {"bbox": ["1,5", 2, 3, 4]}, "annotation number 3 .*'1,5'"),

@@ -137,3 +137,10 @@ def test_a_neighbouring_project_is_not_searched(tmp_path):
     write_images(tmp_path / "other_images")
     dataset = read_dataset(str(write(tmp_path / "labels/labels.json", coco())))
     assert not any(path.exists() for path in sources_of(dataset))
+
+
+def test_a_split_without_images_does_not_borrow_those_of_train(tmp_path):
+    write_layout(tmp_path, "coco", ["train"])
+    write(tmp_path / "annotations/instances_val2017.json", coco() | {"annotations": []})
+    with pytest.raises(UserError, match=r"train and val both lead to .*train2017/a.jpg"):
+        read_dataset(str(tmp_path))

@@ -87,3 +87,12 @@ def test_a_pool_of_other_images_is_not_taken_for_background(root):
     dataset = read_dataset(str(root / "Annotations"))
     assert boxes_of(dataset) == BOXES
     assert "left out: 3 (c.jpg, d.jpg, e.jpg)" in dataset.notes[0]
+
+
+def test_image_sets_with_subfolders(tmp_path):
+    for day in ("day1", "day2"):
+        write_images(tmp_path / "JPEGImages" / day)
+        write_voc_labels(tmp_path / "Annotations" / day)
+    write(tmp_path / "ImageSets/Main/train.txt", "day1/a\nday2/a\n")
+    found = sources_of(read_dataset(str(tmp_path)))
+    assert found == [tmp_path / "JPEGImages" / day / "a.jpg" for day in ("day1", "day2")]

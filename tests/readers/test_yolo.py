@@ -130,3 +130,18 @@ def test_a_split_without_its_labels_is_refused(root):
         file.unlink()
     with pytest.raises(UserError, match="no label files for the val images"):
         read_dataset(str(root))
+
+
+def test_saved_predictions_are_not_taken_for_labels(root):
+    write_images(root / "train/images", ["c.jpg"])
+    write(root / "runs/predict/labels/c.txt", "0 .5 .5 .1 .1 .9")
+    assert boxes_of(read_dataset(str(root))) == BOXES | {"c.jpg": []}
+
+
+def test_images_moved_elsewhere_keep_their_splits(root, tmp_path):
+    for split in ("train", "valid"):
+        (tmp_path / "disk").mkdir(exist_ok=True)
+        (root / split / "images").rename(tmp_path / "disk" / split)
+    write(root / "valid/labels/a.txt", "")
+    dataset = read_dataset(str(root), str(tmp_path / "disk"))
+    assert (boxes_of(dataset), boxes_of(dataset, "val")) == (BOXES, BOXES | {"a.jpg": []})

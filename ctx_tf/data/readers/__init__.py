@@ -1,9 +1,12 @@
 """Reads a dataset in any supported format. docs/data.md describes the formats."""
 
+import gc
 import glob
 import logging
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -35,10 +38,23 @@ def read_dataset(data: str, images: str | None = None, *, log: bool = True) -> D
         source = _source(data, images)
         is_named = source.is_lone and source.files[0].suffix.lower() == ".json"
         name = source.files[0].stem if is_named else source.root.name
-        dataset = assemble(name, _read(source, notes), notes)
+        with _no_cycle_collection():
+            dataset = assemble(name, _read(source, notes), notes)
     for note in dataset.notes if log else ():
         logger.info(note)
     return dataset
+
+
+@contextmanager
+def _no_cycle_collection() -> Iterator[None]:
+    """Reading makes millions of objects and no cycles, which the collector would scan in vain."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _source(data: str, images: str | None) -> Source:
@@ -83,6 +99,8 @@ def _nothing_found(source: Source) -> str:
     place = source.root if source.is_folder else source.files[0]
     if yolo.has_labels(source):
         return f"{place} has YOLO labels but no class names. Add a data.yaml or classes.txt."
+    if empty := [f for f in source.with_suffix(".json", ".xml") if not f.stat().st_size]:
+        return f"{empty[0]} is empty. Export the labels again."
     if any(file.suffix.lower() in (".zip", ".tar", ".gz") for file in source.files):
         return f"Found no labels in {place}. Unpack the archive, and pass its folder."
     return (

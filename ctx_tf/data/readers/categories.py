@@ -71,6 +71,8 @@ def _keyed(part: Part, known: Sequence[_Key], notes: Notes) -> list[tuple[_Key, 
     categories = list({(str(c.id), c.name): c for c in part.categories}.values())
     if repeated := [id_ for id_, n in Counter(str(c.id) for c in categories).items() if n > 1]:
         raise UserError(f"{part.origin} gives several names to category ids: {listing(repeated)}.")
+    if nameless := [category.id for category in categories if not category.name]:
+        raise UserError(f"{part.origin} gives no name to category ids: {listing(nameless)}.")
     own = {category.name for category in categories}
     earlier = {name for name, _ in known}
     spelling = {name.lower(): name for name in sorted(earlier - own)}

@@ -21,6 +21,7 @@ from ctx_tf.errors import UserError
 _OTHER_TASKS = re.compile(r"(captions|person_keypoints|stuff|panoptic|image_info|labels)_")
 _USUAL_NAME = re.compile(r"instances|annotations|^(train|val|valid|test)\.json", re.IGNORECASE)
 _COCO_KEY = re.compile(rb'"(annotations|images|categories)"\s*:\s*\[')
+_MALFORMED = (KeyError, TypeError, ValueError, AttributeError, OverflowError)
 _Row = dict[str, Any]
 
 
@@ -63,7 +64,24 @@ def read(source: Source, files: Sequence[Path], notes: Notes) -> dict[str, Part]
                 for name in set(stated_splits)
             }
         parts[split if split and not source.is_lone else "train"] = part
+    _refuse_borrowed_images(source, parts)
     return parts
+
+
+def _refuse_borrowed_images(source: Source, parts: dict[str, Part]) -> None:
+    """Where a split's images are absent, its names may all lead to namesakes in another split."""
+    first: dict[object, tuple[str, Draft]] = {}
+    for split, part in parts.items():
+        for draft in part.drafts:
+            other, twin = first.setdefault(draft.source, (split, draft))
+            if other == split or [s.box for s in twin.shapes] == [s.box for s in draft.shapes]:
+                continue
+            path = Path(str(draft.source))
+            if source.split_of(path.parent) and path.exists():
+                raise UserError(
+                    f"{other} and {split} both lead to {path}, with different boxes. "
+                    "Restore the images of the split that it does not belong to."
+                )
 
 
 def _has_coco_key(file: Path) -> bool:
@@ -76,20 +94,22 @@ def _read_file(source: Source, file: Path, notes: Notes) -> tuple[Part, list[str
     content = _load(file)
     with _blaming(file, "a category"):
         categories = [
-            Category(_id(c["id"]), clean_name(c["name"]), clean_name(c.get("supercategory") or ""))
+            Category(_id(c["id"]), clean_name(c["name"]), clean_name(c.get("supercategory")))
             for c in content.get("categories") or ()
         ]
     drafts = _drafts(source, file, content["images"])
     by_id = {str(draft.id): draft for draft in drafts}
     rows, unknown = content["annotations"] or [], []
     for place, row in enumerate(rows, 1):
-        with _blaming(file, f"annotation number {place}"):
+        try:
             if draft := by_id.get(str(_id(row["image_id"]))):
                 if row.get("bad_mask"):
                     notes.add("Unusable segmentations, left out", draft.file_name)
                 draft.shapes.append(_shape(row))
             else:
                 unknown.append(row["image_id"])
+        except _MALFORMED as error:
+            raise _blame(file, f"annotation number {place}", error) from error
     # Repeated image ids are the likelier cause where there are both, and are reported later.
     if unknown and len(by_id) == len(drafts):
         raise UserError(
@@ -120,10 +140,13 @@ def _load(file: Path) -> _Row:
 def _blaming(file: Path, what: str) -> Iterator[None]:
     try:
         yield
-    except KeyError as error:
-        raise UserError(f"{file}: {what} has no {error} field.") from error
-    except (TypeError, ValueError, AttributeError, OverflowError) as error:
-        raise UserError(f"{file}: {what} is malformed: {error}.") from error
+    except _MALFORMED as error:
+        raise _blame(file, what, error) from error
+
+
+def _blame(file: Path, what: str, error: Exception) -> UserError:
+    fault = f"has no {error} field" if isinstance(error, KeyError) else f"is malformed: {error}"
+    return UserError(f"{file}: {what} {fault}.")
 
 
 def _compact(row: _Row) -> _Row:
@@ -131,7 +154,7 @@ def _compact(row: _Row) -> _Row:
     if "segmentation" in row:
         try:
             mask = _mask(row["segmentation"]) if row["segmentation"] else None
-        except (TypeError, ValueError, KeyError):
+        except _MALFORMED:
             mask = None
         row["bad_mask"] = mask is None and row["segmentation"] not in (None, "", [], [[]], {})
         row["segmentation"] = mask
@@ -145,10 +168,13 @@ def _mask(value: Any) -> Any:
             "size": [int(side) for side in value["size"]],
             "counts": counts if isinstance(counts, str) else [int(run) for run in counts],
         }
-    is_one_polygon = not isinstance(value[0], list) or all(len(point) == 2 for point in value)
-    polygons = (np.array(p, np.float64) for p in ([value] if is_one_polygon else value))
-    flat = (p if p.ndim == 1 else p.ravel() for p in polygons)
-    return [p for p in flat if p.size >= 6 and p.size % 2 == 0 and math.isfinite(p.sum())] or None
+    is_one_polygon = not isinstance(value[0], list) or set(map(len, value)) == {2}
+    polygons = []
+    for points in [value] if is_one_polygon else value:
+        flat = np.array(points, np.float64).flatten()
+        if flat.size >= 6 and flat.size % 2 == 0 and math.isfinite(flat.dot(flat)):
+            polygons.append(flat)
+    return polygons or None
 
 
 def _id(value: Any) -> Id:
@@ -163,7 +189,8 @@ def _drafts(source: Source, file: Path, images: Sequence[_Row]) -> list[Draft]:
     with _blaming(file, "an image"):
         names = [str(image["file_name"]).replace("\\", "/") for image in images]
     split = source.split_of(file) or split_in(file.parent.name)
-    index, paths = source.find_images(names, file), {}
+    index = source.find_images(names, file)
+    paths: dict[int, Path] = {}
     for own in {str(image.get("split")) for image in images}:
         places = [i for i, image in enumerate(images) if str(image.get("split")) == own]
         found = index.locate_all([names[i] for i in places], file, split_in(own) or split)
@@ -181,12 +208,12 @@ def _drafts(source: Source, file: Path, images: Sequence[_Row]) -> list[Draft]:
 
 def _shape(row: _Row) -> Shape:
     id_, owner, area = row.get("id"), row.get("attached_to"), row.get("area")
-    crowd = row.get("iscrowd") or 0
+    crowd = row.get("iscrowd")
     return Shape(
         category=_id(row["category_id"]),
         box=_box(row),
         id=None if id_ is None else _id(id_),
-        crowd=bool(float({"true": 1, "false": 0}.get(str(crowd).lower(), crowd))),
+        crowd=bool(crowd) and str(crowd).strip().lower() not in ("0", "0.0", "false"),
         area=float(area) if area else None,
         mask=row.get("segmentation"),
         owner=None if owner in (None, "") else _id(owner),

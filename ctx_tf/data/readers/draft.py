@@ -1,5 +1,6 @@
 """What a format's reader hands over before any mending, and the helpers that readers share."""
 
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -73,8 +74,9 @@ def listing(items: Iterable[object], limit: int = 10) -> str:
 
 
 def clean_name(name: object) -> str:
-    """A class name with plain spacing and composed accents."""
-    return unicodedata.normalize("NFC", " ".join(str(name).split()))
+    """A class name with plain spacing, composed accents and no control characters."""
+    words = re.split(r"[\s\x00-\x1f\x7f]+", "" if name is None else str(name))
+    return unicodedata.normalize("NFC", " ".join(filter(None, words)))
 
 
 def to_pixels(shares: Sequence[float], height: int, width: int) -> list[float]:

@@ -174,7 +174,7 @@ class ImageIndex:
             exact = [path for path in matches if folded(path.name) == parts[-1:]]
             if exact or (matches and (any_suffix or not is_image(Path(name)))):
                 return self._best(exact or matches, spelling, near, split)
-        folders = [self.root, *near.parents][: 1 + _LEVELS_NEARBY]
+        folders = [self.root, *near.parents][: 1 + _LEVELS_NEARBY * ("/" in name)]
         return next((absolute(f / name) for f in folders if isfile(f / name)), None)  # noqa: PTH113
 
     def _best(self, paths: list[Path], name: str, near: Path, split: str | None) -> Path:

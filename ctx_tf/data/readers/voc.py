@@ -12,7 +12,15 @@ from defusedxml import DefusedXmlException, ElementTree
 from ctx_tf.data.dataset import Category
 from ctx_tf.data.images import image_size, walk
 from ctx_tf.data.readers.draft import Draft, Notes, Part, Shape, clean_name, read_lines
-from ctx_tf.data.readers.files import ImageIndex, Source, folded, names_within, split_in, stem_of
+from ctx_tf.data.readers.files import (
+    ImageIndex,
+    Source,
+    folded,
+    names_within,
+    shared_tail,
+    split_in,
+    stem_of,
+)
 from ctx_tf.errors import UserError
 
 _Entry = tuple[Path, Draft]
@@ -117,10 +125,15 @@ def _by_image_sets(
     homes = {folder.parent for file in entries for folder in file.parents[:2]}
     for home in () if source.is_lone else sorted(homes):
         lists = _image_sets(home) if home.is_relative_to(source.root.parent) else {}
-        own = {stem_of(f.name): f for f in entries if f.is_relative_to(home)} if lists else {}
+        own = defaultdict(list)
+        for xml in entries if lists else ():
+            if xml.is_relative_to(home):
+                own[stem_of(xml.name)].append(xml)
         for split, file in lists.items():
             for name in dict.fromkeys(filter(None, read_lines(file))):
-                if xml := own.get(stem_of(name)):
+                if matches := own.get(stem_of(name)):
+                    folders = folded(name)[:-1]
+                    xml = max(matches, key=lambda f: shared_tail(folders, folded(f.parent)))
                     listed.add(xml)
                     by_split[split].append(entries[xml])
                 elif path := index.locate(name, file, split, any_suffix=True):

@@ -20,7 +20,7 @@ from ctx_tf.data.readers.draft import (
     read_lines,
     to_pixels,
 )
-from ctx_tf.data.readers.files import ImageIndex, Source, folded, names_within, split_in, stem_of
+from ctx_tf.data.readers.files import ImageIndex, Source, folded, names_within, stem_of
 from ctx_tf.data.readers.yolo_config import YAML_SUFFIXES, Config, is_names_file, read_config
 from ctx_tf.data.splits import SPLIT_OF_WORD
 from ctx_tf.errors import UserError
@@ -63,7 +63,7 @@ def read(source: Source, files: Sequence[Path], notes: Notes) -> dict[str, Part]
     images = sorted({path for paths in splits.values() for path in paths})
     if not images:
         raise UserError(f"Found no images for {config.file}. Pass their folder as --images.")
-    labels = _pair(images, texts, index)
+    labels = _pair(images, source, index)
     parts = {}
     for split, paths in splits.items():
         if split != "test" and not any(path in labels for path in paths):
@@ -117,11 +117,12 @@ def _stated_splits(
 def _splits_by_folder(
     source: Source, index: ImageIndex, texts: Sequence[Path], notes: Notes
 ) -> dict[str, list[Path]]:
-    stems = {stem_of(file.name) for file in texts}
-    labelled = [path for path in index.paths if stem_of(path.name) in stems]
+    """Splits by the images' folders, or else by their label files'."""
+    label_splits = {stem_of(file.name): source.split_of(file.parent) for file in texts}
+    labelled = [path for path in index.paths if stem_of(path.name) in label_splits]
     splits = defaultdict(list)
     for path in labelled + source.backgrounds(index, labelled, notes):
-        splits[index.split_of(path) or "train"].append(path)
+        splits[index.split_of(path) or label_splits.get(stem_of(path.name)) or "train"].append(path)
     return splits
 
 
@@ -131,36 +132,41 @@ def _key(path: Path) -> tuple[str, ...]:
     return (*folders, stem_of(path.name))
 
 
-def _pair(images: Sequence[Path], texts: Sequence[Path], index: ImageIndex) -> dict[Path, Path]:
-    """The label file of each image that has one. A label file whose image is gone is an error."""
+def _pair(images: Sequence[Path], source: Source, index: ImageIndex) -> dict[Path, Path]:
+    """The label file of each image that has one. Only outside the usual layouts is it searched."""
     folders = {path.parent for path in images}
-    twins = {Path("labels".join(str(folder).rsplit("images", 1))) for folder in folders}
-    files = {*texts, *(file for folder in folders | twins for file in folder.glob("*.txt"))}
+    folders |= {Path("labels".join(str(folder).rsplit("images", 1))) for folder in folders}
+    files = {*source.with_suffix(".txt"), *(f for folder in folders for f in folder.glob("*.txt"))}
     by_key, by_stem = defaultdict(list), defaultdict(list)
     for file in sorted(files):
         by_key[_key(file)].append(file)
         by_stem[stem_of(file.name)].append(file)
+    usual = {path.parent for path in images if _key(path) in by_key}
     namesakes = Counter(stem_of(path.name) for path in images)
     labels = {}
     for path in images:
-        found = by_key.get(_key(path)) or by_stem.get(stem_of(path.name), [])
-        if _key(path) not in by_key and max(namesakes[stem_of(path.name)], len(found)) > 1:
-            found = [f for f in found if split_in(f.parent.name) == (index.split_of(path) or "")]
+        stem = stem_of(path.name)
+        found = by_key[_key(path)] if path.parent in usual else by_stem[stem]
+        if path.parent not in usual and max(namesakes[stem], len(found)) > 1:
+            found = [f for f in found if source.split_of(f.parent) == index.split_of(path)]
         if len(found) > 1:
             raise UserError(f"{path} has several label files: {listing(found)}. Keep one.")
         if found:
             labels[path] = found[0]
+    _refuse_orphans(files, labels, set(index.paths) - set(images))
+    return labels
 
+
+def _refuse_orphans(files: set[Path], labels: dict[Path, Path], unlisted: set[Path]) -> None:
+    """Refuses label files that lie among those in use, and whose image is nowhere."""
     paired = set(labels.values())
-    in_use = {file.parent for file in paired}
-    unlisted = {stem_of(path.name) for path in set(index.paths) - set(images)}
+    in_use, stems = {file.parent for file in paired}, {stem_of(path.name) for path in unlisted}
     unpaired = (file for file in sorted(files - paired) if file.parent in in_use)
-    if orphans := [f for f in unpaired if stem_of(f.name) not in unlisted and _holds_labels(f)]:
+    if orphans := [f for f in unpaired if stem_of(f.name) not in stems and _holds_labels(f)]:
         raise UserError(
             f"The images of {len(orphans)} label file(s) are missing: {listing(orphans)}. "
             "Restore the images, or remove these files."
         )
-    return labels
 
 
 def _drafts(
