@@ -1,0 +1,45 @@
+"""The few fixed canvases that images are resized and padded to, so that shapes stay static."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ctx_tf.errors import UserError
+
+CANVAS_MULTIPLE = 32
+
+
+class Fit(NamedTuple):
+    """An image's canvas and its resized size, both as (height, width)."""
+
+    canvas: Any
+    size: Any
+
+
+@dataclass(frozen=True)
+class Canvases:
+    """An image goes to the canvas where it comes out largest; of equals, to the first."""
+
+    shapes: tuple[tuple[int, int], ...] = ((480, 640), (640, 480), (576, 576))
+
+    def __post_init__(self) -> None:
+        shapes = np.asarray(self.shapes)
+        if shapes.shape[1:] != (2,) or np.any(shapes <= 0) or np.any(shapes % CANVAS_MULTIPLE):
+            raise UserError(
+                f"Canvases must be (height, width) pairs in multiples of {CANVAS_MULTIPLE},"
+                f" not {self.shapes}."
+            )
+        object.__setattr__(self, "shapes", tuple(map(tuple, shapes.tolist())))
+
+    def fit(self, height: int, width: int) -> Fit:
+        canvas, size = self.fit_with(np, np.array([height, width]))
+        return Fit(tuple(canvas.tolist()), tuple(size.tolist()))
+
+    def fit_with(self, xp: Any, size: Any) -> Fit:
+        """`fit` for a (height, width) array, in any library `xp` that has NumPy's functions."""
+        shapes, size = xp.asarray(self.shapes, "float64"), xp.asarray(size, "float64")
+        scales = xp.amin(shapes / size, axis=1)
+        resized = xp.maximum(xp.floor(size * xp.amax(scales) + 0.5), xp.ones_like(size))
+        canvas = xp.take(shapes, xp.argmax(scales), axis=0)
+        return Fit(xp.asarray(canvas, "int32"), xp.asarray(resized, "int32"))

@@ -1,0 +1,44 @@
+"""The convolution of pretrained trunks."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from ctx_tf.layers.base import Part
+
+
+class FrozenNormConv(Part):
+    """A convolution and its frozen batch norm as one op, padded evenly on all sides.
+
+    The norm's scale stays apart from the kernel, so that fine-tuning takes steps of the size that
+    the kernel was trained with.
+    """
+
+    def __init__(
+        self, filters: int, size: int, stride: int = 1, start_scale: float = 1.0, **kwargs: Any
+    ) -> None:
+        super().__init__(**{"name": "conv", **kwargs})
+        self.filters, self.size, self.stride, self.start_scale = filters, size, stride, start_scale
+        self._folded = False
+
+    def build(self, shape: Any) -> None:  # type: ignore[override]
+        kernel = (self.size, self.size, shape[-1], self.filters)
+        scale = keras.initializers.Constant(self.start_scale)
+        self.kernel = self.add_weight(kernel, "he_uniform", name="kernel")
+        self.scale = self.add_weight((self.filters,), scale, trainable=False, name="scale")
+        self.bias = self.add_weight((self.filters,), "zeros", trainable=False, name="bias")
+
+    def fold(self) -> None:
+        """Moves the scale into the kernel, which saves a pass over it in every later call."""
+        self.kernel.assign(self.kernel * self.scale)
+        self.scale.assign(tf.ones_like(self.scale))
+        self._folded = True
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        kernel = self.kernel if self._folded else self.kernel * self.scale
+        inputs, padding = tf.cast(inputs, self.compute_dtype), "SAME"
+        if self.stride > 1:
+            edge = [self.size // 2] * 2
+            inputs, padding = tf.pad(inputs, [[0, 0], edge, edge, [0, 0]]), "VALID"
+        return tf.nn.bias_add(tf.nn.conv2d(inputs, kernel, self.stride, padding), self.bias)

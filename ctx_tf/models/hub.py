@@ -1,0 +1,39 @@
+"""Pretrained weights, from the Hugging Face hub or a local safetensors file."""
+
+import contextlib
+import functools
+from pathlib import Path
+
+import huggingface_hub
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from ctx_tf.errors import UserError
+
+WEIGHTS_FILE = "model.safetensors"
+
+
+def read_weights(source: str) -> dict[str, NDArray]:
+    """The tensors of a `.safetensors` file, or of the hub model "owner/name[@revision]"."""
+    path = source if source.endswith(".safetensors") else _download(source)
+    try:
+        return safetensors.numpy.load_file(Path(path).expanduser())
+    except (OSError, safetensors.SafetensorError) as error:
+        raise UserError(f"Cannot read the trunk's weights from {path}: {error}") from error
+
+
+def _download(source: str) -> str:
+    name, _, revision = source.partition("@")
+    fetch = functools.partial(
+        huggingface_hub.hf_hub_download, name, WEIGHTS_FILE, revision=revision or None
+    )
+    try:
+        with contextlib.suppress(huggingface_hub.errors.LocalEntryNotFoundError):
+            return str(fetch(local_files_only=True))
+        return str(fetch())
+    except Exception as error:  # The hub client raises its own, HTTP and OS errors alike.
+        raise UserError(
+            f"Cannot download the trunk's weights {source!r} from the Hugging Face hub:"
+            f" {str(error).strip().splitlines()[0]}\nCheck the name and the connection, or set the"
+            " trunk's `pretrained` to a local .safetensors file."
+        ) from error

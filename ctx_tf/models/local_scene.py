@@ -1,0 +1,89 @@
+"""Local Scene Context (section 5). B images, N regions, T context regions."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import gin
+import keras
+import tensorflow as tf
+
+from ctx_tf.layers import NoisyOr, RelationContext
+from ctx_tf.layers.base import output_layer
+from ctx_tf.layers.noisy_or import Presence
+from ctx_tf.models.context import Advice, Context
+from ctx_tf.ops import boxes as box_ops
+from ctx_tf.ops.nms import nms
+from ctx_tf.ops.tensors import best, take
+
+if TYPE_CHECKING:
+    from ctx_tf.models.detector import Detector
+    from ctx_tf.models.scene import Scene
+
+gin.register(RelationContext)
+
+_NMS_CANDIDATES_A_REGION = 20
+
+
+class ContextRegions(NamedTuple):
+    boxes: tf.Tensor
+    features: tf.Tensor
+    valid: tf.Tensor
+
+
+@gin.register
+class LocalSceneContext(Context):
+    """Scores each box by its relations to a few telling regions. The defaults are the paper's.
+
+    Args:
+        regions: T, besides the whole image. 0 gives the global context baseline.
+        nms_iou: Keep the context regions apart by NMS at this IoU. None takes the top T as they are.
+        scores_only: Act on the class scores alone, and leave the box regressor out of it.
+    """
+
+    def __init__(
+        self,
+        relations: RelationContext,
+        regions: int = 15,
+        nms_iou: float | None = None,
+        scores_only: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**{"name": "local_scene", **kwargs})
+        self.relations, self.regions = relations, regions
+        self.nms_iou, self.scores_only = nms_iou, scores_only
+
+    def attach(self, detector: "Detector") -> None:
+        classes = len(detector.classes)
+        self.mil = NoisyOr(classes, detector.proposer.count, name="mil") if self.regions else None
+        self.scores = output_layer(1 + classes, "scene_scores") if self.scores_only else None
+
+    def parts(self) -> dict[str, keras.Layer]:
+        return {p.name: p for p in (self.mil, self.relations, self.scores) if p is not None}
+
+    def presence(self, scene: "Scene") -> Presence:
+        assert self.mil is not None
+        return self.mil(scene.regions.features, scene.regions.proposed)
+
+    def context_regions(self, scene: "Scene") -> ContextRegions:
+        """The whole image, then the proposals that most surely show some class (section 5.1)."""
+        regions, whole = scene.regions, box_ops.whole(scene.image_size)
+        image = ContextRegions(whole, regions.image_features, tf.ones_like(whole[..., 0], tf.bool))
+        if not self.regions:
+            return image
+        sureness = tf.stop_gradient(tf.reduce_max(self.presence(scene).region_logits, axis=-1))
+        if self.nms_iou is None:
+            top, real = best(sureness, regions.proposed, self.regions)
+        else:
+            top, real = best(sureness, regions.proposed, self.regions * _NMS_CANDIDATES_A_REGION)
+            candidates = take(regions.boxes, top), take(sureness, top), real
+            kept, real = nms(*candidates, self.nms_iou, self.regions)
+            top = take(top, kept)
+        chosen = take(regions.boxes, top), take(regions.features, top), real
+        return ContextRegions(*(tf.concat(pair, 1) for pair in zip(image, chosen, strict=True)))
+
+    def advise(self, scene: "Scene") -> Advice:
+        context = self.context_regions(scene)
+        features = self.relations(scene.regions.boxes, *context)
+        named = {"boxes": context.boxes, "valid": context.valid}
+        if self.scores is None:
+            return Advice(features=features, named=named)
+        return Advice(logits=self.scores(features), named=named)

@@ -1,0 +1,42 @@
+"""Putting an image on its canvas, the same way in training, prediction and the export."""
+
+import tensorflow as tf
+
+MEAN = (123.675, 116.28, 103.53)
+DEVIATION = (58.395, 57.12, 57.375)
+
+
+@tf.function(
+    input_signature=[
+        tf.TensorSpec([None, None, 3], tf.uint8),
+        tf.TensorSpec([2], tf.int32),
+        tf.TensorSpec([2], tf.int32),
+    ],
+    autograph=False,
+)
+def place(image: tf.Tensor, canvas: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
+    """Resizes a uint8 image to `size`, and pads it below and to the right with the mean colour."""
+
+    def resize(antialias: bool) -> tf.Tensor:
+        return tf.saturate_cast(tf.image.resize(image, size, antialias=antialias) + 0.5, tf.uint8)
+
+    given = tf.shape(image)[:2]
+    resized = tf.case(
+        [
+            (tf.reduce_all(given == size), lambda: image),
+            (tf.reduce_all(given <= size), lambda: resize(antialias=False)),
+        ],
+        default=lambda: resize(antialias=True),
+    )
+
+    def filler(height: tf.Tensor, width: tf.Tensor) -> tf.Tensor:
+        return tf.tile(tf.constant([[[round(c) for c in MEAN]]], tf.uint8), [height, width, 1])
+
+    rows = tf.concat([resized, filler(size[0], canvas[1] - size[1])], axis=1)
+    placed = tf.concat([rows, filler(canvas[0] - size[0], canvas[1])], axis=0)
+    return tf.ensure_shape(placed, [None, None, 3])
+
+
+def normalise(images: tf.Tensor) -> tf.Tensor:
+    """From 0-255 to the range that ImageNet trunks expect."""
+    return (tf.cast(images, tf.float32) - MEAN) / DEVIATION

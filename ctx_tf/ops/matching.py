@@ -1,0 +1,81 @@
+"""Matching boxes to the ground truth and sampling them. B images, N boxes, G true boxes."""
+
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from ctx_tf.ops import boxes as box_ops
+from ctx_tf.ops.tensors import best, dims
+
+CROWD_COVERAGE = 0.5
+"""A box with more than this share inside a crowd region is never background."""
+
+
+class Truth(NamedTuple):
+    """The padded ground truth, in canvas pixels."""
+
+    boxes: tf.Tensor
+    labels: tf.Tensor
+    """[B, G] class indices from 0."""
+    valid: tf.Tensor
+    """[B, G] marks objects: neither padding nor crowd regions."""
+    crowd: tf.Tensor
+    owners: tf.Tensor
+    """[B, G] index of each object's person, or -1."""
+
+
+class Matches(NamedTuple):
+    """Each is [B, N]. A box that is neither positive nor negative is ignored."""
+
+    indices: tf.Tensor
+    positive: tf.Tensor
+    negative: tf.Tensor
+
+
+def match(
+    boxes: tf.Tensor,
+    truth: Truth,
+    positive_iou: float,
+    negative_iou: tuple[float, float],
+    keep_closest: bool = False,
+) -> Matches:
+    """Gives each box the object that it overlaps most.
+
+    Args:
+        positive_iou: The least IoU of a positive.
+        negative_iou: A negative's IoU lies in [low, high).
+        keep_closest: Also make each object's closest boxes positive, however little they overlap.
+    """
+    overlaps = box_ops.iou(truth.boxes, boxes) * tf.cast(truth.valid, tf.float32)[..., None]
+    top = tf.reduce_max(overlaps, axis=1)
+    positive = top >= positive_iou
+    if keep_closest:
+        closest = tf.maximum(tf.reduce_max(overlaps, axis=2, keepdims=True) - 1e-6, 1e-6)
+        positive |= tf.reduce_any(overlaps >= closest, axis=1)
+    inside = (
+        box_ops.intersection(truth.boxes, boxes) > CROWD_COVERAGE * box_ops.area(boxes)[:, None]
+    )
+    in_crowd = tf.reduce_any(inside & truth.crowd[..., None], axis=1)
+    negative = (top >= negative_iou[0]) & (top < negative_iou[1]) & ~positive & ~in_crowd
+    return Matches(tf.argmax(overlaps, axis=1, output_type=tf.int32), positive, negative)
+
+
+def uniform(seeds: tf.Tensor, shape: list[int | tf.Tensor]) -> tf.Tensor:
+    """Noise [B, *shape] in [0, 1), where an image's row depends on its own seed [B, 2] alone."""
+    return tf.stack([tf.random.stateless_uniform(shape, seed) for seed in tf.unstack(seeds)])
+
+
+def sample(
+    positive: tf.Tensor, negative: tf.Tensor, count: int, positive_share: float, seeds: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Draws `count` boxes an image: positives up to their share, then negatives.
+
+    Returns indices [B, count], positives first, and which of them are real.
+    """
+    noise = uniform(seeds, [dims(positive)[1]])
+    first, first_real = best(noise, positive, int(count * positive_share))
+    rest, rest_real = best(noise, negative, count)
+    indices = tf.concat([first, rest], axis=1)
+    order = -tf.broadcast_to(tf.range(indices.shape[1], dtype=tf.float32), tf.shape(indices))
+    chosen, real = best(order, tf.concat([first_real, rest_real], axis=1), count)
+    return tf.gather(indices, chosen, batch_dims=1), real

@@ -1,0 +1,99 @@
+"""ROI pooling by crop-and-resize-max. B images, N boxes, C channels.
+
+A box is cut into size x size cells. Each cell is sampled bilinearly at the centres of a regular
+samples x samples grid, and keeps the largest value. A map's entry (i, j) lies at the pixel position
+((i + 0.5) * stride, (j + 0.5) * stride), and the map is zero outside.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from ctx_tf.ops import boxes as box_ops
+from ctx_tf.ops.tensors import dims, in_xla
+
+CANONICAL_SIZE, CANONICAL_STRIDE = 224, 16
+
+
+def pack(levels: Sequence[tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
+    """Stacks a pyramid, finest first, into one map with a border of zeros around each level.
+
+    Returns it with the row [L] where each level starts; each starts in column 1.
+    """
+    width = dims(levels[0])[2]
+    padded = [tf.pad(x, [[0, 0], [1, 1], [1, 1 + width - dims(x)[2]], [0, 0]]) for x in levels]
+    tops = tf.cumsum(tf.stack([dims(x)[1] for x in padded]), exclusive=True) + 1
+    return tf.concat(padded, axis=1), tops
+
+
+def read_cells(maps: tf.Tensor, rows: tf.Tensor, columns: tf.Tensor) -> tf.Tensor:
+    """The entries [B, N, Y, X, C] of maps [B, H, W, C] at rows [B, N, Y] and columns [B, N, X]."""
+    batch, height, width, channels = dims(maps)
+    rows += tf.range(batch)[:, None, None] * height
+    flat = rows[..., :, None] * width + columns[..., None, :]
+    return tf.gather_nd(tf.reshape(maps, [-1, channels]), flat[..., None])
+
+
+def choose_levels(boxes: tf.Tensor, strides: Sequence[int]) -> tf.Tensor:
+    """The level [B, N] for each box: one coarser for each doubling of its size."""
+    doublings = tf.math.log(tf.maximum(box_ops.area(boxes), 1.0) / CANONICAL_SIZE**2) / math.log(4)
+    level = tf.floor(doublings + math.log2(CANONICAL_STRIDE / strides[0]) + 1e-5)
+    return tf.clip_by_value(tf.cast(level, tf.int32), 0, len(strides) - 1)
+
+
+def crop_and_resize_max(
+    levels: Sequence[tf.Tensor], strides: Sequence[int], boxes: tf.Tensor, size: int, samples: int
+) -> tf.Tensor:
+    """Pools boxes [B, N, 4] from their levels [B, H, W, C] into [B, N, size, size, C]."""
+    maps, tops = pack(levels)
+    level = choose_levels(boxes, strides)
+    stride = tf.gather(tf.constant(strides, tf.float32), level)[..., None]
+    extents = tf.cast(tf.stack([tf.shape(x)[2:0:-1] for x in levels]), tf.float32)
+    extent = tf.gather(extents, level)
+    low, high = (tf.minimum(tf.nn.relu(x / stride), extent) for x in tf.split(boxes, 2, axis=-1))
+    top = tf.cast(tf.gather(tops, level), tf.float32)
+    step = (high - low) / (size * samples)
+    first = low + step / 2 - 0.5 + tf.stack([tf.ones_like(top), top], axis=-1)
+    kernel = _by_gathers if in_xla() else _by_crop_and_resize
+    return kernel(maps, tf.stop_gradient(first), tf.stop_gradient(step), size, samples)
+
+
+def _by_crop_and_resize(
+    maps: tf.Tensor, first: tf.Tensor, step: tf.Tensor, size: int, samples: int
+) -> tf.Tensor:
+    (batch, count, _), (_, height, width, channels) = dims(first), dims(maps)
+    points = size * samples
+    ends = tf.stack([first, first + step * (points - 1)], axis=-2)[..., ::-1]
+    ends /= tf.cast(tf.stack([height, width]) - 1, tf.float32)
+    crops = tf.image.crop_and_resize(
+        tf.cast(maps, tf.float32),
+        tf.reshape(ends, [-1, 4]),
+        tf.repeat(tf.range(batch), count),
+        [points, points],
+    )
+    pooled = tf.nn.max_pool2d(crops, samples, samples, "VALID") if samples > 1 else crops
+    return tf.cast(tf.reshape(pooled, [batch, count, size, size, channels]), maps.dtype)
+
+
+def _by_gathers(
+    maps: tf.Tensor, first: tf.Tensor, step: tf.Tensor, size: int, samples: int
+) -> tf.Tensor:
+    def neighbours(axis: int, offset: int) -> list[tuple[tf.Tensor, tf.Tensor]]:
+        points = tf.range(size, dtype=tf.float32) * samples + offset
+        position = first[..., axis, None] + step[..., axis, None] * points
+        below = tf.floor(position)
+        index, share = tf.cast(below, tf.int32), tf.cast(position - below, maps.dtype)
+        return [(index, 1 - share), (index + 1, share)]
+
+    def interpolate(down: int, across: int) -> tf.Tensor:
+        return sum(
+            read_cells(maps, rows, columns) * (wy[..., :, None] * wx[..., None, :])[..., None]
+            for rows, wy in neighbours(1, down)
+            for columns, wx in neighbours(0, across)
+        )
+
+    offsets = itertools.product(range(samples), repeat=2)
+    return functools.reduce(tf.maximum, itertools.starmap(interpolate, offsets))

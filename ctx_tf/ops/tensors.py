@@ -1,0 +1,50 @@
+"""Small helpers for padded, batched tensors."""
+
+from typing import Any
+
+import tensorflow as tf
+
+
+def in_xla() -> bool:
+    """Whether the function being traced will be compiled. Some ops then need another kernel."""
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def dims(tensor: tf.Tensor) -> list[Any]:
+    """The shape, with Python integers wherever they are known."""
+    dynamic = tf.shape(tensor)
+    return [dynamic[axis] if size is None else size for axis, size in enumerate(tensor.shape)]
+
+
+def take(values: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
+    """Each image's own rows: [B, N, ...] at [B, K] gives [B, K, ...]."""
+    return tf.gather(values, indices, batch_dims=1)
+
+
+def pad_rows(values: tf.Tensor, count: int, fill: float = 0) -> tf.Tensor:
+    """Pads [B, N, ...] to at least `count` rows."""
+    rows = dims(values)[1]
+    missing = max(count - rows, 0) if isinstance(rows, int) else tf.maximum(count - rows, 0)
+    paddings = [[0, 0], [0, missing]] + [[0, 0]] * (values.shape.rank - 2)
+    return tf.pad(values, paddings, constant_values=tf.cast(fill, values.dtype))
+
+
+def best(scores: tf.Tensor, valid: tf.Tensor, count: int) -> tuple[tf.Tensor, tf.Tensor]:
+    """The indices [B, count] of the highest valid scores, in order, and which of them are real.
+
+    Indices that are not real are 0.
+    """
+    lowest = tf.float32.min
+    top = tf.math.top_k(pad_rows(tf.where(valid, scores, lowest), count, lowest), count)
+    real = top.values > lowest
+    return tf.where(real, top.indices, 0), real
+
+
+def masked_sum(values: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
+    """The sum for each image, [B], of the values where `mask` holds."""
+    return tf.reduce_sum(tf.where(mask, values, 0.0), axis=list(range(1, values.shape.rank)))
+
+
+def count_true(mask: tf.Tensor) -> tf.Tensor:
+    """The number of true entries for each image, [B], but at least 1: a safe divisor."""
+    return tf.maximum(masked_sum(tf.ones_like(mask, tf.float32), mask), 1.0)

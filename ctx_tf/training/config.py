@@ -1,0 +1,52 @@
+"""Reading gin files, from the working folder or else from those that ship in the package."""
+
+import importlib
+import tokenize
+from collections.abc import Sequence
+from pathlib import Path
+
+import gin
+
+import ctx_tf
+from ctx_tf.errors import UserError
+
+_CONFIGURABLE_MODULES = (
+    "ctx_tf.data.scenes",
+    "ctx_tf.models.necks",
+    "ctx_tf.training.trainer",
+)
+
+
+def shipped_folder() -> Path:
+    """The `gin` folder: inside an installed package, and beside it in a checkout."""
+    package = Path(ctx_tf.__file__).parent
+    return package / "gin_files" if (package / "gin_files").is_dir() else package.parent / "gin"
+
+
+def _locate(name: str) -> Path:
+    path = Path(name)
+    return (
+        path if path.is_file() else shipped_folder() / name.removeprefix("./").removeprefix("gin/")
+    )
+
+
+gin.config.register_file_reader(
+    lambda name: _locate(name).open(encoding="utf-8-sig"), lambda name: _locate(name).is_file()
+)
+
+
+def parse_config(files: Sequence[str], bindings: Sequence[str] = ()) -> None:
+    """Replaces the gin config. Later files override earlier ones, and the bindings come last."""
+    for module in _CONFIGURABLE_MODULES:
+        importlib.import_module(module)
+    gin.clear_config()
+    for name in files:
+        if not _locate(name).is_file():
+            shipped = ", ".join(
+                f"gin/{path.name}" for path in sorted(shipped_folder().glob("*.gin"))
+            )
+            raise UserError(f"There is no gin file {name}. These ship with ctx_tf: {shipped}.")
+    try:
+        gin.parse_config_files_and_bindings(list(files), list(bindings))
+    except (ValueError, SyntaxError, OSError, tokenize.TokenError) as error:
+        raise UserError(f"Cannot read the gin config: {error}") from error

@@ -1,0 +1,141 @@
+"""Running the frozen start of the detector once an image, and not once a step."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tqdm import tqdm
+
+from ctx_tf.data.canvas import Canvases
+from ctx_tf.data.dataset import Example
+from ctx_tf.data.pipeline import View, element_spec, view_pixels
+from ctx_tf.layers.base import describe
+from ctx_tf.models.detector import Detector
+from ctx_tf.models.scene import Scene
+from ctx_tf.models.storage import Arrays, arrays_of, weights_of
+from ctx_tf.training.cache import FeatureCache
+from ctx_tf.training.digests import digest
+
+
+class FrozenPieces:
+    """Supplies what one stage reads: the latest pieces of the scene that it leaves unchanged.
+
+    A shelf's key covers the settings and weights behind the piece, and the piece's value for a
+    test image, which catches changes to the code. An entry's name covers the image's bytes.
+
+    Args:
+        reads: The pieces that the stage's losses read.
+        learns: The parts that it changes.
+        cache: None supplies pixels, and leaves all the work to the step.
+    """
+
+    def __init__(
+        self,
+        detector: Detector,
+        reads: Collection[str],
+        learns: Collection[str],
+        cache: FeatureCache | None,
+    ) -> None:
+        self._detector, self._learns, self._cache = detector, set(learns), cache
+        self._canvases = Canvases(detector.canvases)
+        self._pieces = detector.pieces()
+        self._functions: dict[str, Callable[..., Any]] = {}
+        self._keys: dict[str, str] = {}
+        self.supplied = sorted({name for piece in reads for name in self._sources(piece)})
+        side = min(map(min, detector.canvases))
+        probe = {
+            "image": np.random.default_rng(0).integers(256, size=(side, side, 3), dtype=np.uint8),
+            "image_size": np.array([side, side], np.int32),
+        }
+        for name in self.supplied:
+            self._open(name, probe)
+
+    def load(self, example: Example, image_digest: str, flipped: bool) -> dict[str, Any]:
+        """The supplied pieces of one view, from the cache or else computed and offered to it."""
+        entry = self._entry(example, image_digest, flipped)
+        size = self._canvases.fit(example.height, example.width).size
+        known: dict[str, Any] = {"image_size": np.array(size, np.int32)}
+
+        def fetch(name: str) -> Any:
+            if name == "image" and name not in known:
+                known[name] = view_pixels(example, flipped, self._canvases)
+            elif name not in known:
+                assert self._cache is not None
+                known[name] = self._cache.get(self._keys[name], entry)
+                if known[name] is None:
+                    inputs = {key: fetch(key) for key in ("image_size", *self._pieces[name].inputs)}
+                    known[name] = self._compute(name, inputs)
+                    self._cache.put(self._keys[name], entry, known[name])
+            return known[name]
+
+        return {name: fetch(name) for name in self.supplied}
+
+    def fill(
+        self, examples: Sequence[Example], image_digests: Sequence[str], views: Iterable[View]
+    ) -> None:
+        """Caches these views as far as they fit, so that steps then run at an even pace."""
+        cache, keys = self._cache, [self._keys[n] for n in self.supplied if n != "image"]
+        if cache is None or cache.full:
+            return
+        wanted = ((examples[n], image_digests[n], flipped) for n, flipped in dict.fromkeys(views))
+        missing = [v for v in wanted if not all(cache.has(key, self._entry(*v)) for key in keys)]
+        for view in tqdm(missing, "Caching features", unit="image", disable=not missing):
+            self.load(*view)
+            if cache.full:
+                break
+
+    def _sources(self, name: str) -> list[str]:
+        """The piece itself where it is frozen, or else what it is computed from."""
+        if name == "image" or (self._cache is not None and not self._changes(name)):
+            return [name]
+        return [source for piece in self._pieces[name].inputs for source in self._sources(piece)]
+
+    def _changes(self, name: str) -> bool:
+        if name == "image":
+            return False
+        inputs, parts = self._pieces[name]
+        return bool(self._learns & set(parts)) or any(map(self._changes, inputs))
+
+    def _open(self, name: str, probe: dict[str, Any]) -> None:
+        if name in probe:
+            return
+        inputs, parts = self._pieces[name]
+        for piece in inputs:
+            self._open(piece, probe)
+        probe[name] = self._compute(name, {key: probe[key] for key in ("image_size", *inputs)})
+        layers = [layer for key, layer in self._detector.parts().items() if key in parts]
+        layers += [context for context in self._detector.contexts if context.name == name]
+        weights = arrays_of(weights_of(self._detector, parts))
+        earlier = [self._keys.get(piece) for piece in inputs]
+        self._keys[name] = digest([name, earlier, describe(layers), weights, probe[name]])
+        assert self._cache is not None
+        self._cache.open(self._keys[name])
+
+    def _entry(self, example: Example, image_digest: str, flipped: bool) -> str:
+        return digest([image_digest, flipped, self._canvases.fit(example.height, example.width)])
+
+    def _compute(self, name: str, inputs: dict[str, Any]) -> Arrays:
+        def one_image(inputs: dict[str, Any]) -> Any:
+            batch = widen(tf.nest.map_structure(lambda x: x[None], inputs))
+            piece = Scene(self._detector, batch).piece(name)
+            return {key: _narrow(name, key, x[0]) for key, x in piece.items()}
+
+        if name not in self._functions:
+            signature = [element_spec(inputs)]
+            self._functions[name] = tf.function(one_image, signature, autograph=False)
+        return {key: x.numpy() for key, x in self._functions[name](inputs).items()}
+
+
+def _narrow(piece: str, key: str, tensor: tf.Tensor) -> tf.Tensor:
+    """Features are kept in 16 bits, and boxes and scores as they are."""
+    if piece == "features" or key.endswith("features"):
+        return tf.cast(tf.clip_by_value(tensor, tf.float16.min, tf.float16.max), tf.float16)
+    return tensor
+
+
+def widen(inputs: Any) -> Any:
+    """Cached features back in 32 bits."""
+    return tf.nest.map_structure(
+        lambda x: tf.cast(x, tf.float32) if x.dtype == tf.float16 else x, inputs
+    )

@@ -1,0 +1,76 @@
+"""The devices that a run uses, and what pays on them."""
+
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import gin
+import keras
+import tensorflow as tf
+
+logger = logging.getLogger(__name__)
+
+_BFLOAT16_FROM = (8, 0)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    strategy: tf.distribute.Strategy
+    on_gpu: bool = False
+    xla: bool = False
+    """Whether training steps are compiled."""
+    is_chief: bool = True
+    """Only the chief writes."""
+
+    @property
+    def replicas(self) -> int:
+        return int(self.strategy.num_replicas_in_sync)
+
+    def global_batch(self, wanted: int) -> int:
+        return -(-wanted // self.replicas) * self.replicas
+
+
+@gin.configurable
+def choose_hardware(
+    xla: bool | None = None, mixed_precision: bool | None = None, cpu_replicas: int = 1
+) -> Hardware:
+    """All visible GPUs, on all the machines of TF_CONFIG if it is set; else the CPU.
+
+    Args:
+        xla: By default on for GPUs. On a CPU, plain graphs train faster.
+        mixed_precision: bfloat16, by default on where every GPU has it.
+        cpu_replicas: Split the CPU into logical devices, to try out a multi-GPU run without one.
+    """
+    gpus = tf.config.list_physical_devices("GPU")
+    if not gpus and has_unused_card():
+        logger.warning(
+            "This machine has an NVIDIA card that TensorFlow cannot use, so the run is on the CPU."
+            " Install CUDA with `pip install '.[gpu]'`, and check CUDA_VISIBLE_DEVICES."
+        )
+    if mixed_precision is None:
+        details = map(tf.config.experimental.get_device_details, gpus)
+        levels = [detail.get("compute_capability", (0, 0)) for detail in details]
+        mixed_precision = bool(levels) and min(levels) >= _BFLOAT16_FROM
+    keras.config.set_dtype_policy("mixed_bfloat16" if mixed_precision else "float32")
+
+    is_chief = True
+    if os.environ.get("TF_CONFIG"):
+        strategy = tf.distribute.MultiWorkerMirroredStrategy()
+        is_chief = strategy.extended.should_checkpoint
+    elif gpus:
+        strategy = tf.distribute.MirroredStrategy()
+    elif cpu_replicas > 1:
+        split = [tf.config.LogicalDeviceConfiguration()] * cpu_replicas
+        tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], split)
+        strategy = tf.distribute.MirroredStrategy(tf.config.list_logical_devices("CPU"))
+    else:
+        strategy = tf.distribute.get_strategy()
+    hardware = Hardware(strategy, bool(gpus), bool(gpus) if xla is None else xla, is_chief)
+    logger.info("Running on %d %s replica(s).", hardware.replicas, "GPU" if gpus else "CPU")
+    return hardware
+
+
+def has_unused_card(devices: Path = Path("/dev")) -> bool:
+    """Whether the NVIDIA driver shows a card."""
+    return any(devices.glob("nvidia[0-9]*"))

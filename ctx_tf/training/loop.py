@@ -1,0 +1,140 @@
+"""The one loop that runs every stage."""
+
+import itertools
+import logging
+import time
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+import gin
+import tensorflow as tf
+from tqdm import tqdm
+
+from ctx_tf.data.pipeline import Batch, training_batches
+from ctx_tf.errors import UserError
+from ctx_tf.evaluation.coco import score
+from ctx_tf.models.storage import Model
+from ctx_tf.training import clusters
+from ctx_tf.training.cache import FeatureCache
+from ctx_tf.training.digests import digest
+from ctx_tf.training.feed import Feed
+from ctx_tf.training.folder import RunFolder
+from ctx_tf.training.frozen import FrozenPieces
+from ctx_tf.training.interrupts import stop_requests
+from ctx_tf.training.stages import Schedule
+from ctx_tf.training.step import NotFiniteError, Stepper
+from ctx_tf.training.validation import detect
+
+logger = logging.getLogger(__name__)
+
+_LOG_EVERY = 20
+
+
+@gin.configurable(allowlist=["checkpoint_seconds", "validations"])
+@dataclass
+class Loop:
+    """Trains a model's stages, one at a time.
+
+    Args:
+        watched: Held-out images to score along the way.
+        checkpoint_seconds: The most work that a kill can lose.
+        validations: How often to score `watched` in each stage that changes the detections.
+    """
+
+    model: Model
+    folder: RunFolder
+    train: Feed
+    watched: Feed
+    cache: FeatureCache | None
+    seed: int
+    checkpoint_seconds: float = 120
+    validations: int = 2
+
+    def run(self, schedule: Schedule) -> None:
+        """Runs a stage from its checkpoint, or else from its start, to its end."""
+        stage, detector = schedule.stage, self.model.detector
+        seed = int(digest([self.seed, stage.name])[:7], 16)
+        stepper = Stepper(detector, schedule, self.train.hardware)
+        start = self.folder.restore_checkpoint(stage.name, stepper.state)
+        if start:
+            logger.info("Resuming stage %r at step %d of %d.", stage.name, start, schedule.steps)
+        elif stage.fits_relations and "relations" in detector.parts():
+            self._fit_clusters(seed)
+
+        def batches() -> Iterator[tuple[int, Batch]]:
+            feed = self.train
+            plan = training_batches(
+                feed.examples, feed.canvases, schedule.batch_size, stage.flip, seed
+            )
+            return itertools.islice(enumerate(plan, seed), start, schedule.steps)
+
+        reads = {piece for objective in stage.objectives for piece in objective.reads(detector)}
+        if any(objective.adds_truth() for objective in stage.objectives):
+            pieces = self.pieces(reads, [*stage.learns, "proposer"])
+        else:
+            pieces = self.pieces(reads, stage.learns)
+        iterator = self.train.iterate(pieces, batches, schedule.batch_size)
+        checks = range(1, self.validations + 1) if {"first_pass", "final"} & {*stage.learns} else ()
+        check_at = {schedule.steps * check // self.validations for check in checks}
+
+        saved, totals = time.monotonic(), []
+        bar = tqdm(
+            desc=stage.name, total=schedule.steps, initial=start, unit="step", smoothing=0.05
+        )
+        with self.folder.summaries(stage.name).as_default(), stop_requests() as requested, bar:
+            for step in range(start + 1, schedule.steps + 1):
+                try:
+                    terms, stop = stepper.step(iterator, requested.is_set())
+                except NotFiniteError as error:
+                    raise UserError(
+                        f"Training stopped at step {step} of stage {stage.name!r}, since {error} was"
+                        f" not finite. {self.folder.path} keeps the last good checkpoint. Try a"
+                        f" lower {stage.name}/Stage.learning_rate."
+                    ) from error
+                totals.append(terms)
+                bar.update()
+                if step % _LOG_EVERY == 0 or step == schedule.steps:
+                    bar.set_postfix(loss=f"{_log(totals, schedule, step):.3f}", refresh=False)
+                    totals.clear()
+                if stop or time.monotonic() - saved >= self.checkpoint_seconds:
+                    self.folder.save_checkpoint(stage.name, step, stepper.state)
+                    saved = time.monotonic()
+                if stop:
+                    logger.warning("Saved at step %d. The same command resumes.", step)
+                    raise KeyboardInterrupt
+                if step in check_at:
+                    self._validate(schedule, step)
+            if requested.is_set():
+                self.folder.save_checkpoint(stage.name, schedule.steps, stepper.state)
+                raise KeyboardInterrupt
+
+    def pieces(self, reads: Collection[str], learns: Collection[str] = ()) -> FrozenPieces:
+        return FrozenPieces(self.model.detector, reads, learns, self.cache)
+
+    def _fit_clusters(self, seed: int) -> None:
+        examples = self.train.examples
+        spread = examples[:: max(1, len(examples) // clusters.IMAGES)]
+        feed = Feed(spread, self.train.canvases, self.train.hardware)
+        clusters.fit_clusters(self.model.detector, feed, self.pieces(["regions"]), seed)
+
+    def _validate(self, schedule: Schedule, step: int) -> None:
+        detector, stage = self.model.detector, schedule.stage
+        pieces = self.pieces(detector.detection_reads(), stage.learns)
+        found = detect(self.model, self.watched, pieces, "Validating")
+        limit = detector.selection.max_detections
+        metrics = score(self.model.categories, self.watched.examples, found, limit)
+        if metrics["AP"] is not None:
+            values = stage.name, step, metrics["AP50"], metrics["AP"]
+            logger.info("Stage %r, step %d: AP50 %.3f, AP %.3f on the calibration slice.", *values)
+            for name in ("AP", "AP50"):
+                tf.summary.scalar(f"calibration/{name}", metrics[name], step)
+
+
+def _log(totals: list[dict[str, float]], schedule: Schedule, step: int) -> float:
+    """Writes the terms' means to TensorBoard, and returns the mean loss."""
+    means = {name: sum(terms[name] for terms in totals) / len(totals) for name in totals[0]}
+    tf.summary.scalar("gradient_norm", means.pop("gradient_norm"), step)
+    tf.summary.scalar("learning_rate", schedule.rate(step - 1), step)
+    for name, mean in means.items():
+        tf.summary.scalar(f"loss/{name}", mean, step)
+    return sum(means.values())

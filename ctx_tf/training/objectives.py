@@ -1,0 +1,183 @@
+"""What stages minimise. Every term is [B], one value an image, so any split of a batch adds up."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import gin
+import tensorflow as tf
+
+from ctx_tf.models.context import Tensors
+from ctx_tf.models.detector import Detector
+from ctx_tf.models.heads import BoxCoder, Predictions
+from ctx_tf.models.local_scene import LocalSceneContext
+from ctx_tf.models.scene import Scene
+from ctx_tf.ops import boxes as box_ops
+from ctx_tf.ops import losses
+from ctx_tf.ops.matching import Matches, Truth, match, sample
+from ctx_tf.ops.tensors import count_true, masked_sum, take
+
+
+@dataclass(frozen=True)
+class Objective:
+    def reads(self, detector: Detector) -> Collection[str]:
+        """The pieces of the scene that it reads. With none, this detector has no use for it."""
+        raise NotImplementedError
+
+    def depends_on(self, detector: Detector) -> Collection[str]:
+        """The parts and contexts beyond the base detector that its value depends on."""
+        return ()
+
+    def adds_truth(self) -> bool:
+        """Whether the scene's regions should take in the true boxes."""
+        return False
+
+    def __call__(self, scene: Scene, truth: Truth, seeds: tf.Tensor) -> Tensors:
+        raise NotImplementedError
+
+
+@gin.register
+@dataclass(frozen=True)
+class ProposalLoss(Objective):
+    """The RPN's objectness and box losses on a sample of anchors."""
+
+    anchors: int = 256
+    positive_share: float = 0.5
+    positive_iou: float = 0.7
+    negative_iou: float = 0.3
+    knee: float = 0.05
+
+    def reads(self, detector: Detector) -> Collection[str]:
+        return ["features"]
+
+    def __call__(self, scene: Scene, truth: Truth, seeds: tf.Tensor) -> Tensors:
+        rpn = scene.detector.proposer
+        anchors = tf.concat(rpn.anchors(scene.pyramid, scene.detector.trunk.strides), axis=0)
+        matches = match(anchors[None], truth, self.positive_iou, (0, self.negative_iou), True)
+        chosen, real = sample(*matches[1:], self.anchors, self.positive_share, seeds)
+        positive = take(matches.positive, chosen) & real
+        objects = take(truth.boxes, take(matches.indices, chosen))
+        outputs = rpn.predict_at(scene.pyramid, chosen)
+        residuals = outputs[..., 1:] - box_ops.encode(objects, tf.gather(anchors, chosen))
+        objectness = losses.binary_nll(positive, outputs[..., 0])
+        return {
+            "proposal_score": masked_sum(objectness, real) / self.anchors,
+            "proposal_box": masked_sum(losses.huber(residuals, self.knee), positive) / self.anchors,
+        }
+
+
+@dataclass(frozen=True)
+class _FastRcnnLoss(Objective):
+    """The classification and box losses of section 3.
+
+    Args:
+        boxes: How many to sample an image. None takes all.
+        positive_share: The most of a sample that is positive. None samples without regard to it.
+        negative_iou: The [low, high) overlap of background boxes.
+        knee: Where the box loss turns from quadratic to linear. The paper's is 1.
+    """
+
+    boxes: int | None = 128
+    positive_share: float | None = 0.25
+    positive_iou: float = 0.5
+    negative_iou: tuple[float, float] = (0.0, 0.5)
+    positive_weight: float = 1.0
+    box_weight: float = 1.0
+    knee: float = 0.2
+
+    def _sample(
+        self, boxes: tf.Tensor, valid: tf.Tensor, truth: Truth, seeds: tf.Tensor
+    ) -> tuple[tf.Tensor, Matches]:
+        """The indices of the boxes to train on, and their matches."""
+        indices, positive, negative = match(boxes, truth, self.positive_iou, self.negative_iou)
+        positive, negative = positive & valid, negative & valid
+        if self.boxes is None:
+            chosen = tf.broadcast_to(tf.range(tf.shape(valid)[1]), tf.shape(valid))
+            return chosen, Matches(indices, positive, negative)
+        if self.positive_share is None:
+            chosen, real = sample(positive, positive | negative, self.boxes, 0, seeds)
+        else:
+            chosen, real = sample(positive, negative, self.boxes, self.positive_share, seeds)
+        masks = (take(mask, chosen) & real for mask in (positive, negative))
+        return chosen, Matches(take(indices, chosen), *masks)
+
+    def _terms(
+        self, said: Predictions, boxes: tf.Tensor, matches: Matches, truth: Truth, coder: BoxCoder
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        labels = take(truth.labels, matches.indices)
+        used = matches.positive | matches.negative
+        by_class = losses.class_nll(tf.where(matches.positive, labels + 1, 0), said.logits)
+        by_class *= tf.where(matches.positive, float(self.positive_weight), 1.0)
+        targets = coder.encode(take(truth.boxes, matches.indices), boxes)
+        by_box = losses.huber(coder.select(said.deltas, labels) - targets, self.knee)
+        return (
+            masked_sum(by_class, used) / count_true(used),
+            masked_sum(by_box, matches.positive) * self.box_weight / count_true(used),
+        )
+
+
+@gin.register
+@dataclass(frozen=True)
+class FirstPassLoss(_FastRcnnLoss):
+    """The base detector's loss, on a sample of the proposals and the true boxes."""
+
+    def reads(self, detector: Detector) -> Collection[str]:
+        return ["features"]
+
+    def __call__(self, scene: Scene, truth: Truth, seeds: tf.Tensor) -> Tensors:
+        boxes = tf.concat([scene.proposals.boxes, truth.boxes], axis=1)
+        valid = tf.concat([scene.proposals.valid, truth.valid], axis=1)
+        chosen, matches = self._sample(boxes, valid, truth, seeds + [0, 1 << 30])  # noqa: RUF005
+        boxes = take(boxes, chosen)
+        said = scene.detector.first_pass(scene.describe(boxes))
+        by_class, by_box = self._terms(said, boxes, matches, truth, scene.detector.coder)
+        return {"first_pass_class": by_class, "first_pass_box": by_box}
+
+
+@gin.register
+@dataclass(frozen=True)
+class DetectionLoss(_FastRcnnLoss):
+    """The loss of the final predictions, contexts included.
+
+    Args:
+        true_boxes: Train on the true boxes as well as the proposals. Regions are then not cached.
+    """
+
+    boxes: int | None = None
+    true_boxes: bool = False
+
+    def reads(self, detector: Detector) -> Collection[str]:
+        return detector.detection_reads()
+
+    def depends_on(self, detector: Detector) -> Collection[str]:
+        return ["final", *(context.name for context in detector.contexts)]
+
+    def adds_truth(self) -> bool:
+        return self.true_boxes
+
+    def __call__(self, scene: Scene, truth: Truth, seeds: tf.Tensor) -> Tensors:
+        regions = scene.regions
+        chosen, matches = self._sample(regions.boxes, regions.valid, truth, seeds)
+        said, boxes = scene.predictions, regions.boxes
+        if self.boxes is not None:
+            said, boxes = Predictions(*(take(x, chosen) for x in said)), take(boxes, chosen)
+        by_class, by_box = self._terms(said, boxes, matches, truth, scene.detector.coder)
+        return {"class": by_class, "box": by_box}
+
+
+@gin.register
+@dataclass(frozen=True)
+class PresenceLoss(Objective):
+    """The MIL loss of section 5.1: the negative log likelihood of the classes in the image."""
+
+    def reads(self, detector: Detector) -> Collection[str]:
+        return ["regions"] if "mil" in detector.parts() else []
+
+    def depends_on(self, detector: Detector) -> Collection[str]:
+        return ["mil"]
+
+    def __call__(self, scene: Scene, truth: Truth, seeds: tf.Tensor) -> Tensors:
+        presence = scene.detector.context(LocalSceneContext).presence(scene)
+        classes = tf.one_hot(truth.labels, len(scene.detector.classes), True, False)
+        present = tf.reduce_any(classes & (truth.valid | truth.crowd)[..., None], axis=1)
+        likelihood = tf.where(present, presence.log_present, presence.log_absent)
+        return {"presence": -tf.reduce_sum(likelihood, axis=-1)}
