@@ -1,6 +1,7 @@
 """Compare evaluated runs: where they differ, and whether by more than noise."""
 
 import argparse
+import gc
 import json
 from pathlib import Path
 
@@ -27,6 +28,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    gc.disable()  # Millions of rows with no cycles among them: searching for some is time lost.
+    try:
+        _compare(args)
+    finally:
+        gc.enable()
+
+
+def _compare(args: argparse.Namespace) -> None:
     from ctx_tf.data.readers import read_dataset
     from ctx_tf.evaluation.comparison import compare
     from ctx_tf.evaluation.runs import read_runs

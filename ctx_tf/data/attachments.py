@@ -206,7 +206,7 @@ def _mostly_on_people(
             owners = nearest_within_reach(box_distances(boxes, people), boxes, people, MAX_DISTANCE)
             smaller = _sizes(boxes) < _sizes(people)[owners]
             np.add.at(on_people, labels, (owners != NO_OWNER) & smaller)
-    return {categories[k].name for k in np.flatnonzero(on_people > totals / 2)}
+    return {categories[k].name for k in np.flatnonzero(on_people > totals / 2).tolist()}
 
 
 def _exact_names(wanted: Sequence[str], names: list[str], role: str) -> tuple[str, ...]:

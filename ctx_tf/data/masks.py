@@ -37,7 +37,10 @@ class Mask:
         if np.isinf(gap) or other._holds(self._pixels).any():
             return True
         return bool(
-            KDTree(other._edge).query(self._edge, distance_upper_bound=gap + 1)[0].min() <= gap
+            KDTree(other._edge, balanced_tree=False, compact_nodes=False)
+            .query(self._edge, distance_upper_bound=gap + 1)[0]
+            .min()
+            <= gap
         )
 
     @cached_property
@@ -48,13 +51,16 @@ class Mask:
 
     @cached_property
     def _pixels(self) -> NDArray[np.intp]:
-        return np.argwhere(self._grid[1:-1, 1:-1]) + self._start
+        return self._places(self._grid[1:-1, 1:-1])
 
     @cached_property
     def _edge(self) -> NDArray[np.intp]:
         grid = self._grid
         inner = grid[:-2, 1:-1] & grid[2:, 1:-1] & grid[1:-1, :-2] & grid[1:-1, 2:]
-        return np.argwhere(grid[1:-1, 1:-1] & ~inner) + self._start
+        return self._places(grid[1:-1, 1:-1] & ~inner)
+
+    def _places(self, marked: NDArray[np.bool_]) -> NDArray[np.intp]:
+        return np.column_stack(np.divmod(np.flatnonzero(marked), marked.shape[1])) + self._start
 
     def _holds(self, pixels: NDArray[np.intp]) -> NDArray[np.bool_]:
         x, y = (pixels - self._start + 1).clip(0, np.array(self._grid.shape) - 1).T

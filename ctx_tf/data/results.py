@@ -126,7 +126,7 @@ def _image_of_each(rows: list[Row], examples: Sequence[Example], path: Path | st
             f"{path} has detections for {len(unknown)} image(s) that the data lacks: "
             f"{_some(unknown)}. Check that the results are for this dataset and split."
         )
-    return [i for key in keys if (i := images[key]) is not None]
+    return [image for key in keys if (image := images[key]) is not None]
 
 
 def _category_of_each(

@@ -37,7 +37,7 @@ class Matches:
     index: NDArray[np.int64]
     """[N] index into that image's detections."""
     label: NDArray[np.int64]
-    score: NDArray[np.float64]
+    score: NDArray[np.floating]
     found: NDArray[np.int64]
     """[T, N] index into that image's objects, or UNMATCHED."""
     ignored: NDArray[np.bool_]
@@ -156,8 +156,8 @@ class _Table:
     image: NDArray[np.int64]
     index: NDArray[np.int64]
     label: NDArray[np.int64]
-    score: NDArray[np.float64]
-    boxes: NDArray[np.float64]
+    score: NDArray[np.floating]
+    boxes: NDArray[np.floating]
 
 
 def _flatten(
@@ -175,7 +175,8 @@ def _flatten(
     image, index, label = np.array(places, np.int64).reshape(-1, 3).T
     scores = np.concatenate([np.empty(0), *(found.scores for found in detections)])
     boxes = np.concatenate([np.empty((0, 4)), *(found.boxes for found in detections)])
-    return _Table(*(column[label >= 0] for column in (image, index, label, scores, boxes)))
+    kept = label >= 0
+    return _Table(image[kept], index[kept], label[kept], scores[kept], boxes[kept])
 
 
 def _image_ids(examples: Sequence[Example]) -> NDArray[np.int64]:

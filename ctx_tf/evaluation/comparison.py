@@ -172,7 +172,7 @@ def _listed(
 ) -> Json:
     """The count, and the objects whose scores differ most, taking the classes in turn."""
     turns: Counter[int] = Counter()
-    ranked = []
+    ranked: list[tuple[int, int, int, int]] = []
     for i, g in sorted(places, key=lambda p: (-abs(scores[1].get(p, 0) - scores[0].get(p, 0)), p)):
         label = runs.examples[i].labels[g]
         turns[label] += 1

@@ -41,7 +41,7 @@ def person_scores(
 
 def attached_only(examples: Sequence[Example]) -> list[Example]:
     """The examples with every object that has no owner ignored."""
-    return [ignoring(example, np.equal(example.owners, NO_OWNER)) for example in examples]
+    return [ignoring(example, np.asarray(example.owners) == NO_OWNER) for example in examples]
 
 
 def predictor_ap(

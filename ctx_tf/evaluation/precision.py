@@ -3,6 +3,8 @@
 B weightings, I images, C classes, T overlap thresholds, K right detections of a class.
 """
 
+from itertools import pairwise
+
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
@@ -31,7 +33,7 @@ def weighted_average_precision(
                 matches.image[own], right[t, own], wrong[t, own], by_image
             )
             precision = hits / np.maximum(hits + misses, 1)
-            best_beyond = np.maximum.accumulate(precision[::-1])[::-1]
+            best_beyond = _accumulate(np.maximum, precision[::-1])[::-1]
             new_recalls = np.diff(reached[start + hits.astype(np.intp)], axis=0, prepend=np.int8(0))
             result[:, t, label] = (best_beyond * new_recalls).sum(axis=0, dtype=np.float64)
     return np.where(objects.T[:, None] > 0, result / len(RECALLS), np.nan)
@@ -56,4 +58,13 @@ def _running_totals(
     misses_before = sparse.csr_array(
         (np.ones(wrong.sum(), np.float32), (next_hit[wrong], image[wrong])), (count, len(by_image))
     )
-    return by_image[image[right]].cumsum(axis=0), (misses_before @ by_image).cumsum(axis=0)
+    return _accumulate(np.add, by_image[image[right]]), _accumulate(
+        np.add, misses_before @ by_image
+    )
+
+
+def _accumulate(operation: np.ufunc, rows: NDArray[np.float32]) -> NDArray[np.float32]:
+    """`operation.accumulate` in place. NumPy's own goes column by column, which is far slower."""
+    for previous, row in pairwise(rows):
+        operation(previous, row, out=row)
+    return rows

@@ -90,7 +90,7 @@ def _names(folders: Sequence[Path]) -> list[str]:
 def _roles(
     metrics: Sequence[dict[str, Any]], categories: Sequence[Category], examples: Sequence[Example]
 ) -> Roles | None:
-    stated = next((m["roles"] for m in metrics if m.get("roles")), {})
+    stated: dict[str, Any] = next((m["roles"] for m in metrics if m.get("roles")), {})
     try:
         return choose_roles(categories, examples, **stated)
     except UserError:

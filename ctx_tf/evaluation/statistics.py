@@ -1,6 +1,6 @@
 """How much of a figure is noise. B resamples, I images."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypedDict
 
@@ -74,7 +74,7 @@ def paired_bootstrap(
     return difference(baseline(weights), other(weights))
 
 
-def paired_t_test(baseline: Sequence[float], other: Sequence[float]) -> float | None:
+def paired_t_test(baseline: NDArray[np.floating], other: NDArray[np.floating]) -> float | None:
     """The two-sided p-value, or None with fewer than two pairs."""
     gains = np.subtract(other, baseline)
     if len(gains) < 2:
