@@ -1,10 +1,10 @@
 """Show what a dataset is read as, and verify its images."""
 
 import argparse
-import json
 from pathlib import Path
 
 from ctx_tf.errors import UserError
+from ctx_tf.files import write_atomically
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from ctx_tf.data.canvas import Canvases
-    from ctx_tf.data.coco_writer import dataset_to_coco
+    from ctx_tf.data.coco_writer import encode_dataset
     from ctx_tf.data.images import verify_images
     from ctx_tf.data.readers import read_dataset
     from ctx_tf.reporting.dataset_summary import draw_sheet, pick_samples, summarize
@@ -28,10 +28,8 @@ def run(args: argparse.Namespace) -> None:
     _refuse_to_overwrite((labels, text, sheet), Path(args.data).expanduser())
     summary = summarize(dataset, Canvases())
     print(summary, end="\n\n", flush=True)
-    content = json.dumps(dataset_to_coco(dataset))
-    folder.mkdir(parents=True, exist_ok=True)
-    labels.write_text(content)
-    text.write_text(summary + "\n", "utf-8")
+    write_atomically(labels, encode_dataset(dataset))
+    write_atomically(text, f"{summary}\n".encode())
     sheet.unlink(missing_ok=True)
 
     examples = [example for split in dataset.splits.values() for example in split]

@@ -1,5 +1,6 @@
 """Writes examples as clean COCO JSON, in the user's own ids."""
 
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from itertools import count
@@ -14,6 +15,16 @@ WRITER = "Written by ctx-tf"
 
 def to_coco(categories: Sequence[Category], examples: Sequence[Example]) -> dict[str, Any]:
     """A JSON-ready COCO dataset that `read_dataset` reads back to the same record."""
+    content = _with_array_polygons(categories, examples)
+    for row in content["annotations"]:
+        if isinstance(row["segmentation"], list):
+            row["segmentation"] = [np.asarray(polygon).tolist() for polygon in row["segmentation"]]
+    return content
+
+
+def _with_array_polygons(
+    categories: Sequence[Category], examples: Sequence[Example]
+) -> dict[str, Any]:
     return {
         "info": {"description": WRITER},
         "categories": [asdict(category) for category in categories],
@@ -25,14 +36,14 @@ def to_coco(categories: Sequence[Category], examples: Sequence[Example]) -> dict
     }
 
 
-def dataset_to_coco(dataset: Dataset) -> dict[str, Any]:
-    """All splits in one COCO dataset, where each image has a `split` field.
+def encode_dataset(dataset: Dataset) -> bytes:
+    """All splits as one COCO file, where each image has a `split` field.
 
     An id that an earlier split has too is replaced, and kept in a `source_id` field.
     """
     whole = to_coco(dataset.categories, ())
     for split, examples in dataset.splits.items():
-        part = to_coco(dataset.categories, examples)
+        part = _with_array_polygons(dataset.categories, examples)
         image_ids = _renumber(part["images"], whole["images"])
         annotation_ids = _renumber(part["annotations"], whole["annotations"])
         for row in part["annotations"]:
@@ -41,7 +52,7 @@ def dataset_to_coco(dataset: Dataset) -> dict[str, Any]:
                 row["attached_to"] = annotation_ids[row["attached_to"]]
         whole["images"] += [{**image, "split": split} for image in part["images"]]
         whole["annotations"] += part["annotations"]
-    return whole
+    return json.dumps(whole, separators=(",", ":"), default=np.ndarray.tolist).encode()
 
 
 def _renumber(rows: list[dict[str, Any]], earlier: list[dict[str, Any]]) -> dict[Id, int]:
@@ -71,7 +82,7 @@ def _annotations(categories: Sequence[Category], example: Example) -> Iterator[d
             "bbox": [x1, y1, _extent(x1, x2), _extent(y1, y2)],
             "area": float(example.areas[index]),
             "iscrowd": int(example.crowd[index]),
-            "segmentation": _segmentation(example.masks[index]),
+            "segmentation": example.masks[index] or [],
         }
         if example.owners is not None:
             owner = example.owners[index]
@@ -83,9 +94,3 @@ def _extent(start: float, end: float) -> float:
     """`end - start`, without the subtraction's rounding noise where that loses nothing."""
     short = round(end - start, 6)
     return short if start + short == end else end - start
-
-
-def _segmentation(mask: Any) -> Any:
-    if isinstance(mask, dict):
-        return mask
-    return [np.asarray(polygon).tolist() for polygon in mask or ()]
