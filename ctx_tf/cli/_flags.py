@@ -1,6 +1,13 @@
 """Flags that several commands share."""
 
 import argparse
+from typing import TYPE_CHECKING
+
+from ctx_tf.errors import UserError
+
+if TYPE_CHECKING:
+    from ctx_tf.data.attachments import Roles
+    from ctx_tf.models.storage import Model
 
 
 def add_data(parser: argparse.ArgumentParser, required: bool = True) -> None:
@@ -10,3 +17,43 @@ def add_data(parser: argparse.ArgumentParser, required: bool = True) -> None:
         help="a dataset folder, an annotation file, a TFRecord glob or tfds:NAME",
     )
     parser.add_argument("--images", help="the folder of the images, where they lie elsewhere")
+
+
+def add_required_items(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--required_items",
+        type=lambda text: [name.strip() for name in text.split(",") if name.strip()],
+        help="add-ons that every person should have, separated by commas (default: the model's)",
+    )
+
+
+def roles_of(model: "Model", required_items: list[str] | None) -> "Roles | None":
+    """The model's roles, with the flag's required items in place of its own."""
+    from ctx_tf.data.attachments import choose_roles
+
+    roles = model.roles
+    if required_items is None:
+        return roles
+    if roles is None or not model.detector.links_objects:
+        raise UserError("--required_items needs a model from gin/person.gin or gin/full.gin.")
+    asked = choose_roles(
+        model.categories, (), roles.person, roles.add_ons, required_items, roles.max_distance
+    )
+    if unlinked := [name for name in asked.required_items if name not in roles.add_ons]:
+        raise UserError(
+            f"The model does not link {', '.join(unlinked)} to people. Its add-ons are:"
+            f" {', '.join(roles.add_ons)}."
+        )
+    return asked
+
+
+def fraction(text: str) -> float:
+    if not 0 <= (value := float(text)) <= 1:
+        raise argparse.ArgumentTypeError(f"{text} is not between 0 and 1")
+    return value
+
+
+def count(text: str) -> int:
+    if (value := int(text)) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is less than 1")
+    return value

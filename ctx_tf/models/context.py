@@ -40,6 +40,8 @@ class Context(Part):
     """The pieces of the scene that `observe` reads: "image", "features" or "regions"."""
     observers: tuple[str, ...] = ()
     """The names of this context's parts that `observe` uses."""
+    links_objects = False
+    """Whether it has `link`."""
 
     def attach(self, detector: "Detector") -> None:
         """Makes the layers that depend on the detector's classes or sizes."""
@@ -56,6 +58,6 @@ class Context(Part):
         """Its advice, from `scene.regions` and `scene.observed(self)` alone."""
         raise NotImplementedError
 
-    def link(self, scene: "Scene", found: Found, threshold: tf.Tensor) -> Links | None:
-        """Who holds what among the detections, if it can tell. Owners score `threshold` or more."""
-        return None
+    def link(self, scene: "Scene", found: Found, threshold: tf.Tensor) -> Links:
+        """Who holds what among the detections. Owners score `threshold` or more."""
+        raise NotImplementedError

@@ -122,6 +122,10 @@ class Detector(Configured, keras.Model):
         count = tf.reduce_sum(tf.cast(found.valid, tf.int32), axis=1)
         return Outputs(boxes, found.scores, found.labels, links.owners, links.scores, count)
 
+    @property
+    def links_objects(self) -> bool:
+        return any(context.links_objects for context in self.contexts)
+
     def context(self, kind: type[SomeContext]) -> SomeContext:
         return next(context for context in self.contexts if isinstance(context, kind))
 

@@ -129,6 +129,6 @@ class Scene:
 
     def links(self, threshold: tf.Tensor) -> Links:
         for context in self.detector.contexts:
-            if (links := context.link(self, self.found, threshold)) is not None:
-                return links
+            if context.links_objects:
+                return context.link(self, self.found, threshold)
         return Links(tf.zeros_like(self.found.labels) - 1, tf.zeros_like(self.found.scores))

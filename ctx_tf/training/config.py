@@ -12,7 +12,6 @@ from ctx_tf.errors import UserError
 
 _CONFIGURABLE_MODULES = (
     "ctx_tf.data.scenes",
-    "ctx_tf.models.necks",
     "ctx_tf.training.trainer",
 )
 

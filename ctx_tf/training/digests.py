@@ -26,3 +26,7 @@ def digest(value: Any) -> str:
 def image_digests(examples: Sequence[Example]) -> list[str]:
     with ThreadPoolExecutor() as pool:
         return list(pool.map(lambda example: digest(example.source.read_bytes()), examples))
+
+
+def labels_digest(examples: Sequence[Example]) -> str:
+    return digest([(example.boxes, example.labels, example.crowd) for example in examples])

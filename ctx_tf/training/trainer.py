@@ -23,6 +23,7 @@ from ctx_tf.models import storage
 from ctx_tf.models.detector import Detector
 from ctx_tf.models.storage import Model
 from ctx_tf.training.cache import FeatureCache
+from ctx_tf.training.digests import labels_digest
 from ctx_tf.training.feed import Feed
 from ctx_tf.training.folder import RunFolder, stage_file
 from ctx_tf.training.frozen import FrozenPieces
@@ -70,6 +71,7 @@ def train(
     """
     hardware = choose_hardware()
     folder = RunFolder(model_dir, hardware.is_chief)
+    train_split = labels_digest(dataset.splits.get("train", ()))
     dataset = with_validation(dataset)
     categories, examples, val = dataset.categories, dataset.splits["train"], dataset.splits["val"]
     if not any((~example.crowd).any() for example in examples):
@@ -89,7 +91,7 @@ def train(
             people = {"person": chosen.person, "add_ons": chosen.add_ons} if chosen else {}
             network = detector([category.name for category in categories], **people)
             network.make_weights()
-        model = Model(network, categories, chosen or None)
+        model = Model(network, categories, chosen or None, run={"train_split": train_split})
 
         def feed(examples: Sequence[Example]) -> Feed:
             return Feed(examples, Canvases(network.canvases), hardware)
@@ -109,7 +111,7 @@ def _start(
     detector, folder = model.detector, loop.folder
     data = describe_data(detector, loop.train)
     plan = plan_stages(detector, stages, loop.train, data, loop.seed)
-    model.run = {
+    model.run |= {
         "config": {
             "data": data,
             "seed": loop.seed,
@@ -134,7 +136,7 @@ def _start(
                 f"{folder.path} holds a run without --init_from. Choose another folder."
             )
         storage.assign(storage.weights_of(detector), arrays)
-        model.run = saved["run"]
+        model.run |= saved["run"]
     elif init_from:
         model.run["reusable"] = start_from(detector, plan, init_from)
     else:
