@@ -7,7 +7,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from ctx_tf.cli import _flags
+from ctx_tf.cli import _flags, _quiet
 from ctx_tf.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -36,20 +36,22 @@ def run(args: argparse.Namespace) -> None:
     output_dir = args.output_dir or Path("runs", "predictions")
     if (output_dir / "metrics.json").exists():
         raise UserError(f"{output_dir} holds scored detections. Choose another --output_dir.")
-
-    from tqdm import tqdm
+    _quiet.import_tensorflow()
 
     import ctx_tf
     from ctx_tf.data.people import people_report
     from ctx_tf.data.results import to_rows
     from ctx_tf.files import write_atomically
+    from ctx_tf.progress import progress
     from ctx_tf.reporting.drawing import draw_detections
 
     predictor = ctx_tf.load(args.model_dir)
     roles = _flags.roles_of(predictor.model, args.required_items)
     threshold = predictor.threshold if args.score_threshold is None else args.score_threshold
     ids, names, found, failures = [], [], [], []
-    results = tqdm(predictor.stream(paths, threshold), "Predicting", len(paths), unit="image")
+    results = progress(
+        predictor.stream(paths, threshold), "Predicting", total=len(paths), unit="image"
+    )
     for image_id, (result, name) in enumerate(zip(results, _names(paths), strict=True), 1):
         if isinstance(result, UserError):
             failures.append(str(result))

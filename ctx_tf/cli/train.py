@@ -7,7 +7,7 @@ import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ctx_tf.cli import _flags
+from ctx_tf.cli import _flags, _quiet
 
 if TYPE_CHECKING:
     from ctx_tf.training.trainer import Result
@@ -32,6 +32,7 @@ def run(args: argparse.Namespace) -> None:
     from ctx_tf.data.readers import read_dataset
 
     dataset = None if args.data is None else read_dataset(args.data, args.images)
+    _quiet.import_tensorflow()
 
     from ctx_tf.data.scenes import generate_scenes
     from ctx_tf.evaluation.outputs import summary

@@ -37,7 +37,7 @@ def evaluate(
     Detections are matched to classes by category id. Roles of classes that `categories` lacks,
     as a model trained on other data may have, are left out.
     """
-    roles = roles and _known_roles(roles, categories)
+    roles = roles and known_roles(roles, categories)
     metrics = {
         **score(categories, examples, detections, max_detections),
         "images": len(examples),
@@ -114,7 +114,8 @@ def _share(share: Share) -> str:
     return f"{percent(share['value'])} ({share['count']} of {share['of']})"
 
 
-def _known_roles(roles: Roles, categories: Sequence[Category]) -> Roles | None:
+def known_roles(roles: Roles, categories: Sequence[Category]) -> Roles | None:
+    """The roles under the names of `categories`, or None if too few of them are there."""
     names = {category.name.casefold(): category.name for category in categories}
     names |= {category.name: category.name for category in categories}
 

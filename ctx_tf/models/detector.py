@@ -115,10 +115,7 @@ class Detector(Configured, keras.Model):
         self, scene: Scene, original_size: tf.Tensor, threshold: tf.Tensor | float
     ) -> Outputs:
         found, links = scene.found, scene.links(threshold)
-        scale = box_ops.sides(box_ops.whole(original_size)) / box_ops.sides(
-            box_ops.whole(scene.image_size)
-        )
-        boxes = box_ops.clip(found.boxes * tf.tile(scale, [1, 1, 2]), original_size)
+        boxes = box_ops.rescale(found.boxes, scene.image_size, original_size)
         count = tf.reduce_sum(tf.cast(found.valid, tf.int32), axis=1)
         return Outputs(boxes, found.scores, found.labels, links.owners, links.scores, count)
 

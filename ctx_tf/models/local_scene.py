@@ -35,7 +35,7 @@ class LocalSceneContext(Context):
 
     Args:
         regions: T, besides the whole image. 0 gives the global context baseline.
-        nms_iou: Keep the context regions apart by NMS at this IoU. None takes the top T as they are.
+        nms_iou: Keep the context regions apart by NMS at this IoU. None takes the plain top T.
         scores_only: Act on the class scores alone, and leave the box regressor out of it.
     """
 

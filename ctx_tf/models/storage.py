@@ -18,7 +18,7 @@ from ctx_tf.data.dataset import Category
 from ctx_tf.errors import UserError
 from ctx_tf.files import write_atomically
 from ctx_tf.layers.base import describe, named_weights, revive
-from ctx_tf.models import local_scene, necks  # noqa: F401, a description may name their classes
+from ctx_tf.models import local_scene, necks, person  # noqa: F401, a description may name their classes
 from ctx_tf.models.detector import DEFAULT_THRESHOLD, Detector
 
 FORMAT_VERSION = 1

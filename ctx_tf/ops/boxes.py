@@ -42,6 +42,12 @@ def clip(boxes: tf.Tensor, image_size: tf.Tensor) -> tf.Tensor:
     return tf.minimum(tf.maximum(boxes, 0.0), tf.concat([corner, corner], axis=-1))
 
 
+def rescale(boxes: tf.Tensor, image_size: tf.Tensor, new_size: tf.Tensor) -> tf.Tensor:
+    """Boxes [B, N, 4] on their images resized to `new_size`, and cut at the borders."""
+    scale = whole(new_size)[..., 2:] / whole(image_size)[..., 2:]
+    return clip(boxes * tf.tile(scale, [1, 1, 2]), new_size)
+
+
 def intersection(first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
     """The shared areas [..., N, M] of boxes [..., N, 4] and [..., M, 4]."""
 

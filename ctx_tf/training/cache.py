@@ -6,8 +6,9 @@ import os
 import shutil
 import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import gin
 import safetensors
@@ -31,7 +32,7 @@ class FeatureCache:
     """
 
     def __init__(
-        self, directory: str | None = None, max_gb: float = 50, spare_gb: float = 10
+        self, directory: str | None = None, max_gb: float = 60, spare_gb: float = 10
     ) -> None:
         home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
         self.directory = Path(directory or Path(home, "ctx_tf")).expanduser()
@@ -40,6 +41,8 @@ class FeatureCache:
         self._lock = threading.Lock()
         self._size = 0
         self.full = not max_gb
+        self.functions: dict[Any, Callable[..., Any]] = {}
+        """The traced functions that compute entries, which stages share."""
 
     def open(self, key: str) -> None:
         """Marks a shelf as in use, which keeps this run from evicting it."""

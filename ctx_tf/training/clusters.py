@@ -28,8 +28,7 @@ def fit_clusters(detector: Detector, feed: Feed, pieces: FrozenPieces, seed: int
         valid = scene.regions.proposed[:, :, None] & regions.valid[:, None]
         return relations.layout(scene.regions.boxes, regions.boxes), valid
 
-    found = dict(feed.map(pieces, pairs))
-    layouts = np.concatenate([found[number][0][found[number][1]] for number in sorted(found)])
+    layouts = np.concatenate([all_[valid] for all_, valid in feed.map(pieces, pairs, "Clustering")])
     if not len(layouts):
         return
     random = np.random.default_rng(seed)

@@ -1,5 +1,6 @@
 """A list of examples, fed to the replicas as batches of what a stage reads."""
 
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -9,6 +10,7 @@ import tensorflow as tf
 from ctx_tf.data.canvas import Canvases
 from ctx_tf.data.dataset import Example
 from ctx_tf.data.pipeline import Batch, View, make_dataset, scoring_batches
+from ctx_tf.progress import progress
 from ctx_tf.training.digests import image_digests
 from ctx_tf.training.frozen import FrozenPieces, widen
 from ctx_tf.training.hardware import Hardware
@@ -40,16 +42,16 @@ class Feed:
         return iter(self.hardware.strategy.distribute_datasets_from_function(dataset))
 
     def map(
-        self, pieces: FrozenPieces, function: Callable[[dict[str, Any]], Any]
-    ) -> Iterator[tuple[int, Any]]:
-        """Runs a function of a batch on the replicas, and gives each example's result once.
+        self, pieces: FrozenPieces, function: Callable[[dict[str, Any]], Any], title: str
+    ) -> list[Any]:
+        """Runs a function of a batch on the replicas, and gives one result for each example.
 
-        Results come as (the example's number, nested NumPy arrays without the batch axis).
+        A result is the function's nested outputs as NumPy arrays, without the batch axis.
         """
         strategy, batch_size = self.hardware.strategy, self.hardware.replicas
         batches = scoring_batches(self.examples, self.canvases, batch_size)
         if not batches:
-            return
+            return []
         iterator = self.iterate(pieces, lambda: enumerate(batches), batch_size)
 
         @tf.function(jit_compile=self.hardware.xla, autograph=False)
@@ -60,8 +62,9 @@ class Feed:
         def step(iterator: Iterator[Any]) -> Any:
             return strategy.gather(strategy.run(on_replica, [next(iterator)]), axis=0)
 
-        for batch in batches:
-            results = tf.nest.map_structure(lambda x: x.numpy(), step(iterator))
-            for view in dict.fromkeys(batch):
-                row = batch.index(view)
-                yield view.number, tf.nest.map_structure(lambda x, row=row: x[row], results)
+        results = [None] * len(self.examples)
+        for batch in progress(batches, title, unit="batch", leave=False):
+            arrays = tf.nest.map_structure(lambda x: x.numpy(), step(iterator))
+            for row, view in enumerate(batch):
+                results[view.number] = tf.nest.map_structure(operator.itemgetter(row), arrays)
+        return results

@@ -1,11 +1,10 @@
 """Running the frozen start of the detector once an image, and not once a step."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tqdm import tqdm
 
 from ctx_tf.data.canvas import Canvases
 from ctx_tf.data.dataset import Example
@@ -14,6 +13,7 @@ from ctx_tf.layers.base import describe
 from ctx_tf.models.detector import Detector
 from ctx_tf.models.scene import Scene
 from ctx_tf.models.storage import Arrays, arrays_of, weights_of
+from ctx_tf.progress import progress
 from ctx_tf.training.cache import FeatureCache
 from ctx_tf.training.digests import digest
 
@@ -28,6 +28,7 @@ class FrozenPieces:
         reads: The pieces that the stage's losses read.
         learns: The parts that it changes.
         cache: None supplies pixels, and leaves all the work to the step.
+        exact: Keep features in 32 bits, as scoring does, and not in 16.
     """
 
     def __init__(
@@ -36,11 +37,12 @@ class FrozenPieces:
         reads: Collection[str],
         learns: Collection[str],
         cache: FeatureCache | None,
+        exact: bool = False,
     ) -> None:
         self._detector, self._learns, self._cache = detector, set(learns), cache
+        self._exact = exact
         self._canvases = Canvases(detector.canvases)
         self._pieces = detector.pieces()
-        self._functions: dict[str, Callable[..., Any]] = {}
         self._keys: dict[str, str] = {}
         self.supplied = sorted({name for piece in reads for name in self._sources(piece)})
         side = min(map(min, detector.canvases))
@@ -80,7 +82,7 @@ class FrozenPieces:
             return
         wanted = ((examples[n], image_digests[n], flipped) for n, flipped in dict.fromkeys(views))
         missing = [v for v in wanted if not all(cache.has(key, self._entry(*v)) for key in keys)]
-        for view in tqdm(missing, "Caching features", unit="image", disable=not missing):
+        for view in progress(missing, "Caching features", unit="image", disable=not missing):
             self.load(*view)
             if cache.full:
                 break
@@ -105,7 +107,6 @@ class FrozenPieces:
             self._open(piece, probe)
         probe[name] = self._compute(name, {key: probe[key] for key in ("image_size", *inputs)})
         layers = [layer for key, layer in self._detector.parts().items() if key in parts]
-        layers += [context for context in self._detector.contexts if context.name == name]
         weights = arrays_of(weights_of(self._detector, parts))
         earlier = [self._keys.get(piece) for piece in inputs]
         self._keys[name] = digest([name, earlier, describe(layers), weights, probe[name]])
@@ -119,12 +120,15 @@ class FrozenPieces:
         def one_image(inputs: dict[str, Any]) -> Any:
             batch = widen(tf.nest.map_structure(lambda x: x[None], inputs))
             piece = Scene(self._detector, batch).piece(name)
-            return {key: _narrow(name, key, x[0]) for key, x in piece.items()}
+            return {
+                key: x[0] if self._exact else _narrow(name, key, x[0]) for key, x in piece.items()
+            }
 
-        if name not in self._functions:
-            signature = [element_spec(inputs)]
-            self._functions[name] = tf.function(one_image, signature, autograph=False)
-        return {key: x.numpy() for key, x in self._functions[name](inputs).items()}
+        assert self._cache is not None
+        functions, key = self._cache.functions, (self._detector, name, self._exact)
+        if key not in functions:
+            functions[key] = tf.function(one_image, [element_spec(inputs)], autograph=False)
+        return {field: x.numpy() for field, x in functions[key](inputs).items()}
 
 
 def _narrow(piece: str, key: str, tensor: tf.Tensor) -> tf.Tensor:

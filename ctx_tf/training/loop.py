@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 import gin
 import tensorflow as tf
-from tqdm import tqdm
 
 from ctx_tf.data.pipeline import Batch, training_batches
 from ctx_tf.errors import UserError
 from ctx_tf.evaluation.coco import score
 from ctx_tf.models.storage import Model
+from ctx_tf.progress import progress
 from ctx_tf.training import clusters
 from ctx_tf.training.cache import FeatureCache
 from ctx_tf.training.digests import digest
@@ -78,18 +78,16 @@ class Loop:
         check_at = {schedule.steps * check // self.validations for check in checks}
 
         saved, totals = time.monotonic(), []
-        bar = tqdm(
-            desc=stage.name, total=schedule.steps, initial=start, unit="step", smoothing=0.05
-        )
+        bar = progress(None, stage.name, total=schedule.steps, initial=start, unit="step")
         with self.folder.summaries(stage.name).as_default(), stop_requests() as requested, bar:
             for step in range(start + 1, schedule.steps + 1):
                 try:
                     terms, stop = stepper.step(iterator, requested.is_set())
                 except NotFiniteError as error:
                     raise UserError(
-                        f"Training stopped at step {step} of stage {stage.name!r}, since {error} was"
-                        f" not finite. {self.folder.path} keeps the last good checkpoint. Try a"
-                        f" lower {stage.name}/Stage.learning_rate."
+                        f"Stopped at step {step} of stage {stage.name!r}: {error} is not finite."
+                        f" {self.folder.path} keeps the last good checkpoint. Try a lower"
+                        f" {stage.name}/Stage.learning_rate."
                     ) from error
                 totals.append(terms)
                 bar.update()

@@ -54,7 +54,7 @@ def plan_stages(
         layers = {**parts, **contexts, "coder": detector.coder}
         settings = {n: _settings(layers[n]) for n in (*names, "coder") if n in layers}
         history = [earlier.key for earlier in plan if names & set(earlier.parts)]
-        links = [example.owners for example in feed.examples] if "person" in names else None
+        links = [example.owners for example in feed.examples] if "add_ons" in names else None
         roles = [detector.person, detector.add_ons, links] if links else None
         schedule = Schedule(stage, len(feed.examples), feed.hardware.global_batch(stage.batch_size))
         key = digest(

@@ -26,13 +26,12 @@ from ctx_tf.training.cache import FeatureCache
 from ctx_tf.training.digests import labels_digest
 from ctx_tf.training.feed import Feed
 from ctx_tf.training.folder import RunFolder, stage_file
-from ctx_tf.training.frozen import FrozenPieces
 from ctx_tf.training.hardware import Hardware, choose_hardware
 from ctx_tf.training.loop import Loop
 from ctx_tf.training.plan import Planned, describe_data, describe_stage, plan_stages
 from ctx_tf.training.stages import Stage
 from ctx_tf.training.transfer import start_from
-from ctx_tf.training.validation import detect
+from ctx_tf.training.validation import assess, detect
 
 logger = logging.getLogger(__name__)
 
@@ -173,20 +172,12 @@ def _run_stage(planned: Planned, loop: Loop) -> None:
 
 
 def _finish(loop: Loop, calibration: Feed, val: Feed, hardware: Hardware) -> Result:
-    """Sets the operating threshold, then scores from the pixels, as `evaluate` does."""
+    """Sets the operating threshold, then scores the validation images."""
     model, detector = loop.model, loop.model.detector
     found = detect(model, calibration, loop.pieces(detector.detection_reads()), "Calibrating")
     model.threshold = operating_threshold(model.categories, calibration.examples, found)
     loop.folder.save_model(model)
-    found = detect(model, val, FrozenPieces(detector, ["image"], (), None), "Scoring")
-    metrics = outputs.evaluate(
-        model.categories,
-        val.examples,
-        found,
-        roles=model.roles,
-        threshold=model.threshold,
-        max_detections=detector.selection.max_detections,
-    )
+    found, metrics = assess(model, model.categories, val, loop.cache)
     if hardware.is_chief:
         outputs.write_evaluation(loop.folder.path, model.categories, val.examples, found, metrics)
     return Result(model, val.examples, found, metrics, hardware.is_chief)

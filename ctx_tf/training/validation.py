@@ -1,25 +1,115 @@
-"""Running the detector over held-out images, on all replicas."""
+"""Running the detector over held-out images, on all replicas, and scoring it."""
 
-from typing import Any
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from tqdm import tqdm
+import numpy as np
+import tensorflow as tf
 
+from ctx_tf.data.dataset import Category, Id
 from ctx_tf.data.detections import Detections
+from ctx_tf.errors import UserError
+from ctx_tf.evaluation import outputs
+from ctx_tf.evaluation.person import predictor_ap
+from ctx_tf.models.context import Tensors
 from ctx_tf.models.detector import Outputs
+from ctx_tf.models.person import PersonContext
 from ctx_tf.models.records import to_detections
 from ctx_tf.models.scene import Scene
 from ctx_tf.models.storage import Model
+from ctx_tf.ops import boxes as box_ops
+from ctx_tf.ops.tensors import best, take
+from ctx_tf.training.cache import FeatureCache
 from ctx_tf.training.feed import Feed
 from ctx_tf.training.frozen import FrozenPieces
+
+logger = logging.getLogger(__name__)
+
+
+class Assessment(NamedTuple):
+    detections: list[Detections]
+    metrics: dict[str, Any]
 
 
 def detect(model: Model, feed: Feed, pieces: FrozenPieces, title: str) -> list[Detections]:
     """The detections of each of the feed's examples, in their order."""
+    results = feed.map(pieces, lambda batch: _outputs(model, Scene(model.detector, batch)), title)
+    return [to_detections(found, model.categories) for found in results]
 
-    def outputs(batch: dict[str, Any]) -> Outputs:
-        scene = Scene(model.detector, batch)
-        return model.detector.outputs_of(scene, batch["original_size"], model.threshold)
 
-    results = feed.map(pieces, outputs)
-    found = dict(tqdm(results, title, len(feed.examples), leave=False, unit="image"))
-    return [to_detections(found[number], model.categories) for number in sorted(found)]
+def assess(
+    model: Model, categories: Sequence[Category], feed: Feed, cache: FeatureCache | None = None
+) -> Assessment:
+    """All scores of the model on examples whose classes are `categories`, matched by name."""
+    detector = model.detector
+    ours = _renumbered(model.categories, categories)
+    roles = model.roles and outputs.known_roles(model.roles, categories)
+    owner = None
+    if roles and "add_ons" in detector.parts():
+        owner = [category.name for category in categories].index(roles.person)
+
+    def run(batch: dict[str, Any]) -> tuple[Outputs, Tensors]:
+        scene = Scene(detector, batch)
+        return _outputs(model, scene), {} if owner is None else _on_true_people(scene, owner)
+
+    reads = {"features"} | ({"image"} & {p for c in detector.contexts for p in c.observes})
+    results = feed.map(FrozenPieces(detector, reads, (), cache, exact=True), run, "Scoring")
+    found = [to_detections(result, ours) for result, _ in results]
+    metrics = outputs.evaluate(
+        categories,
+        feed.examples,
+        found,
+        roles=roles,
+        threshold=model.threshold,
+        max_detections=detector.selection.max_detections,
+    )
+    if roles and owner is not None:
+        add_ons = [ours[detector.classes.index(name)] for name in detector.add_ons]
+        guesses = [_as_detections(expected, add_ons) for _, expected in results]
+        metrics["add_on_predictor"] = predictor_ap(categories, feed.examples, guesses, roles)
+    return Assessment(found, metrics)
+
+
+def _outputs(model: Model, scene: Scene) -> Outputs:
+    return model.detector.outputs_of(scene, scene.inputs["original_size"], model.threshold)
+
+
+def _on_true_people(scene: Scene, label: int) -> Tensors:
+    """The add-on predictor's boxes for the largest true people, in the original image's pixels."""
+    context, truth = scene.detector.context(PersonContext), scene.inputs["truth"]
+    is_person = truth["valid"] & (truth["labels"] == label)
+    chosen, valid = best(box_ops.area(truth["boxes"]), is_person, context.predictor.max_people)
+    expected = context.expect(scene, take(truth["boxes"], chosen), valid)
+    boxes = tf.reshape(expected["final"], [tf.shape(chosen)[0], -1, 4])
+    boxes = box_ops.rescale(boxes, scene.image_size, scene.inputs["original_size"])
+    return {"boxes": boxes, "scores": expected["confidences"]}
+
+
+def _as_detections(expected: dict[str, Any], add_ons: Sequence[Category]) -> Detections:
+    scores = expected["scores"].ravel()
+    order = np.argsort(-scores, kind="stable")[: np.count_nonzero(scores)]
+    unlinked = np.full(len(order), -1, np.int32), np.zeros(len(order))
+    found = Outputs(
+        expected["boxes"][order], scores[order], order % len(add_ons), *unlinked, len(order)
+    )
+    return to_detections(found, add_ons)
+
+
+def _renumbered(ours: Sequence[Category], theirs: Sequence[Category]) -> list[Category]:
+    """The model's classes under the dataset's ids. One that the dataset lacks gets an unused id."""
+    known: dict[str, Id] = {c.name.casefold(): c.id for c in theirs} | {
+        c.name: c.id for c in theirs
+    }
+    ids = [known.get(c.name, known.get(c.name.casefold())) for c in ours]
+    missing = [c.name for c, found in zip(ours, ids, strict=True) if found is None]
+    if len(missing) == len(ours):
+        raise UserError(f"The data has none of the model's classes: {', '.join(missing)}.")
+    if missing:
+        logger.warning("Not scored, since the data lacks these classes: %s.", ", ".join(missing))
+    unused = max((c.id for c in theirs if isinstance(c.id, int)), default=0) + 1
+    return [
+        replace(c, id=unused + missing.index(c.name) if found is None else found)
+        for c, found in zip(ours, ids, strict=True)
+    ]

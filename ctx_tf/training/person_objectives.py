@@ -1,0 +1,105 @@
+"""What Person Context's own stages minimise. B images, P people, A add-on classes, G objects."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import gin
+import tensorflow as tf
+
+from ctx_tf.models.context import Tensors
+from ctx_tf.models.detector import Detector
+from ctx_tf.models.linker import EXCLUDED
+from ctx_tf.models.person import PersonContext
+from ctx_tf.models.scene import Scene
+from ctx_tf.ops import boxes as box_ops
+from ctx_tf.ops import losses
+from ctx_tf.ops.matching import Truth, uniform
+from ctx_tf.ops.tensors import best, dims, masked_sum, take
+from ctx_tf.training.objectives import Objective
+
+
+@gin.register
+@dataclass(frozen=True)
+class AddOnLoss(Objective):
+    """Eq. 2, on true people. Of a person's objects of one class, the largest is the target.
+
+    Args:
+        people: The most people an image to draw in a step.
+        knee: Where the box loss turns from quadratic to linear. The paper's is 1.
+    """
+
+    people: int = 8
+    knee: float = 0.1
+
+    def reads(self, detector: Detector) -> Collection[str]:
+        predictor = detector.parts().get("add_ons")
+        return [] if predictor is None else [predictor.reads]
+
+    def depends_on(self, detector: Detector) -> Collection[str]:
+        return ["add_ons"]
+
+    def __call__(self, scene: Scene, truth: Truth, seeds: tf.Tensor) -> Tensors:
+        context = scene.detector.context(PersonContext)
+        is_person = truth.valid & (truth.labels == context.person_label)
+        chosen, valid = best(uniform(seeds, dims(is_person)[1:]), is_person, self.people)
+        people = take(truth.boxes, chosen)
+        owned = (truth.owners[:, None] == chosen[..., None]) & valid[..., None]
+        owned = owned[..., None] & context.kinds(truth.labels)[:, None]  # [B, P, G, A]
+        present = tf.reduce_any(owned, axis=2)
+        largest = tf.argmax(tf.where(owned, box_ops.area(truth.boxes)[:, None, :, None], -1.0), 2)
+        final = box_ops.encode(take(truth.boxes, largest), people[:, :, None])
+
+        def box_loss(guess: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
+            return masked_sum(losses.huber(target - guess, self.knee), present)
+
+        guesses = context.predictor.guess(scene, people, valid, refine=present)
+        terms = {
+            "add_on_presence": masked_sum(
+                losses.binary_nll(present, guesses.logits), valid[..., None]
+            ),
+            "add_on_box": box_loss(guesses.final, final),
+        }
+        if context.predictor.steps == 2:
+            zoom = tf.zeros_like(final[..., 2:]) + math.log(context.predictor.zoom)
+            terms["add_on_first_box"] = box_loss(
+                guesses.first, tf.concat([final[..., :2], zoom], -1)
+            )
+        return terms
+
+
+@gin.register
+@dataclass(frozen=True)
+class LinkLoss(Objective):
+    """For each correctly detected add-on, the negative log likelihood of its owner's detections.
+
+    "No owner" is right for an object that nobody holds, and where its owner was not detected.
+
+    Args:
+        person_threshold: The least score of the people on offer.
+    """
+
+    person_threshold: float = 0.3
+    iou: float = 0.5
+
+    def reads(self, detector: Detector) -> Collection[str]:
+        return detector.detection_reads() if "links" in detector.parts() else []
+
+    def depends_on(self, detector: Detector) -> Collection[str]:
+        return ["final", *(context.name for context in detector.contexts)]
+
+    def __call__(self, scene: Scene, truth: Truth, seeds: tf.Tensor) -> Tensors:
+        context = scene.detector.context(PersonContext)
+        assert context.linker is not None
+        found = tf.nest.map_structure(tf.stop_gradient, scene.found)
+        pairs = context.pairs(scene, found, self.person_threshold)
+        same_class = (found.labels[..., None] == truth.labels[:, None]) & truth.valid[:, None]
+        overlaps = tf.where(same_class, box_ops.iou(found.boxes, truth.boxes), 0.0)
+        objects = tf.argmax(overlaps, axis=-1, output_type=tf.int32)
+        correct = tf.reduce_max(overlaps, axis=-1) >= self.iou
+        owners = take(truth.owners, objects)
+        right = pairs.allowed & correct[:, None] & (owners[..., None] == objects[:, None])
+        right = tf.concat([right, ~tf.reduce_any(right, axis=-1, keepdims=True)], axis=-1)
+        logs = tf.nn.log_softmax(context.linker.logits(pairs))
+        likelihood = tf.reduce_logsumexp(tf.where(right, logs, EXCLUDED), axis=-1)
+        return {"link": -masked_sum(likelihood, correct & tf.reduce_any(pairs.allowed, axis=-1))}
