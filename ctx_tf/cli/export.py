@@ -1,0 +1,31 @@
+"""Export a model as a SavedModel for TF Serving."""
+
+import argparse
+from pathlib import Path
+
+from ctx_tf.cli import _flags
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model_dir", type=Path, required=True, help="a folder that train wrote")
+    parser.add_argument(
+        "--export_dir",
+        type=Path,
+        help="gets a folder for each version (default: export, in the model's folder)",
+    )
+    parser.add_argument(
+        "--max_megapixels",
+        type=_flags.count,
+        help="larger images are flagged and not decoded (default: the limit that predict has)",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    from ctx_tf.data.images import MAX_PIXELS
+    from ctx_tf.serving.export import export
+    from ctx_tf.serving.predictor import load_for_inference
+
+    model = load_for_inference(args.model_dir)
+    max_pixels = args.max_megapixels * 10**6 if args.max_megapixels else MAX_PIXELS
+    folder = export(model, args.export_dir or args.model_dir / "export", max_pixels)
+    print(f"Exported to {folder}. TF Serving's model base path is {folder.parent.resolve()}.")

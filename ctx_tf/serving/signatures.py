@@ -1,0 +1,95 @@
+"""The graph that is exported: from a batch of images to the response. B images, D detections."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from ctx_tf.data.canvas import Canvases
+from ctx_tf.data.dataset import NO_OWNER, Category
+from ctx_tf.models.detector import Outputs
+from ctx_tf.models.storage import Model
+from ctx_tf.ops.images import place
+from ctx_tf.serving.decoding import Checked, Status, check, decode
+
+ENCODED, DECODED, INPUT = "serving_default", "image_tensor", "inputs"
+
+_IMAGES_AT_ONCE = 4
+_NO_CLASS = -1
+
+Response = dict[str, tf.Tensor]
+
+
+def class_numbers(categories: Sequence[Category]) -> NDArray[np.signedinteger]:
+    """What `detection_classes` holds for each class: its id if possible, else its place from 1."""
+    ids = [category.id for category in categories]
+    for dtype in np.int32, np.int64:
+        limits = np.iinfo(dtype)
+        if all(isinstance(id_, int) and limits.min <= id_ <= limits.max for id_ in ids):
+            return np.array(ids, dtype)
+    return np.arange(1, len(ids) + 1, dtype=np.int32)
+
+
+def signatures(model: Model, max_pixels: int) -> dict[str, tuple[Callable, tf.TensorSpec]]:
+    """Each signature's function and input. They share one trace of the detector.
+
+    Every image gets a pass of its own, so not even rounding depends on the rest of its batch.
+    """
+    canvases = Canvases(model.detector.canvases)
+    pixels_spec = tf.TensorSpec([None, None, 3], tf.uint8)
+
+    @tf.function(input_signature=[pixels_spec], autograph=False)
+    def detect(pixels: tf.Tensor) -> tuple[Outputs, tf.Tensor]:
+        original = tf.shape(pixels)[:2]
+        canvas, size = canvases.fit_with(tf.experimental.numpy, original)
+        image, threshold = place(pixels, canvas, size), tf.constant(model.threshold, tf.float32)
+        outputs = model.detector(image[None], size[None], original[None], threshold)
+        return tf.nest.map_structure(lambda x: x[0], outputs), original
+
+    specs = tf.nest.map_structure(
+        lambda x: tf.TensorSpec(x.shape, x.dtype), detect.get_concrete_function().structured_outputs
+    )
+
+    def nothing() -> tuple[Outputs, tf.Tensor]:
+        return tf.nest.map_structure(lambda spec: tf.zeros(spec.shape, spec.dtype), specs)
+
+    def signature(read: Callable[[tf.Tensor, int], Checked]) -> Callable[[tf.Tensor], Response]:
+        def one_image(item: tf.Tensor) -> tuple[tf.Tensor, ...]:
+            status, pixels = read(item, max_pixels)
+            return *tf.cond(status == int(Status.OK), lambda: detect(pixels), nothing), status
+
+        def serve(inputs: tf.Tensor) -> Response:
+            results = tf.map_fn(
+                one_image,
+                inputs,
+                parallel_iterations=_IMAGES_AT_ONCE,
+                fn_output_signature=(*specs, tf.TensorSpec([], tf.int32)),
+            )
+            return _response(model, *results)
+
+        return serve
+
+    return {
+        ENCODED: (signature(decode), tf.TensorSpec([None], tf.string, INPUT)),
+        DECODED: (signature(check), tf.TensorSpec([None, None, None, 3], tf.uint8, INPUT)),
+    }
+
+
+def _response(model: Model, outputs: Outputs, sizes: tf.Tensor, status: tf.Tensor) -> Response:
+    real = tf.range(outputs.scores.shape[1]) < outputs.count[:, None]
+    numbers = tf.gather(class_numbers(model.categories), outputs.labels)
+    names = tf.gather([category.name for category in model.categories], outputs.labels)
+    sizes = tf.cast(sizes, tf.float32)
+    return {
+        "detection_boxes": tf.gather(outputs.boxes, [1, 0, 3, 2], axis=-1),
+        "detection_scores": outputs.scores,
+        "detection_classes": tf.where(real, numbers, tf.constant(_NO_CLASS, numbers.dtype)),
+        "detection_names": tf.where(real, names, ""),
+        "detection_attached_to": tf.where(real, outputs.owners, NO_OWNER),
+        "detection_attachment_scores": outputs.owner_scores,
+        "num_detections": outputs.count,
+        "image_info": tf.stack([sizes, sizes, tf.ones_like(sizes), tf.zeros_like(sizes)], axis=1),
+        "score_threshold": tf.fill(tf.shape(status), tf.constant(model.threshold, tf.float32)),
+        "status": status,
+    }
