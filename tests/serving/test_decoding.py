@@ -120,7 +120,8 @@ def test_xmp_orientation_counts_where_exif_has_none(run, format_, xmp):
 def test_xmp_orientation_in_png(run):
     data = FILES["PNG {}"]
     text = chunk(b"iTXt", b'XML:com.adobe.xmp\0\0\0\0\0<a tiff:Orientation="6"/>')
-    assert read_image(data := data[:33] + text + data[33:]).shape[0] == RGB.width
+    data = data[:33] + text + data[33:]
+    assert read_image(data).shape[0] == RGB.width
     assert_as_read_image(run, data)
 
 
@@ -134,7 +135,8 @@ def test_exif_is_found_past_other_segments_and_not_inside_them(run):
 
 def test_orientation_stored_as_a_long(run):
     exif = b"Exif\0\0MM\0*" + struct.pack(">IHHHIII", 8, 1, 0x0112, 4, 1, 6, 0)
-    assert read_image(data := encode(RGB, "JPEG", exif=exif)).shape[0] == RGB.width
+    data = encode(RGB, "JPEG", exif=exif)
+    assert read_image(data).shape[0] == RGB.width
     assert_as_read_image(run, data)
 
 
