@@ -86,7 +86,7 @@ def view_labels(example: Example, flipped: bool, canvases: Canvases, rows: int) 
     owners = np.full(len(boxes), NO_OWNER) if example.owners is None else example.owners
 
     def padded(values: NDArray, dtype: type, fill: int = 0) -> NDArray:
-        result = np.full((rows, *values.shape[1:]), fill, dtype)
+        result: NDArray = np.full((rows, *values.shape[1:]), fill, dtype)
         result[: len(values)] = values
         return result
 

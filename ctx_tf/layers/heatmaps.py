@@ -66,7 +66,7 @@ class Heatmaps(Part):
     def log_bump(
         self, squared_distance: tf.Tensor, confidences: tf.Tensor, heights: tf.Tensor
     ) -> tf.Tensor:
-        """log((s_id - A) / B), which tells far places apart where eq. 3 has long since reached A."""
+        """log((s_id - A) / B), which tells places apart where eq. 3 has long since reached A."""
         if self.threshold is None:
             strength = tf.maximum(tf.math.log(tf.maximum(confidences, 0.0)), _NEVER)
         else:

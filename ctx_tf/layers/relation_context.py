@@ -111,5 +111,5 @@ class RelationContext(Part):
         used, index = tf.unique(tf.reshape(rows, [-1]))
         values = evidence(tf.gather_nd(table, used[:, None]))
         box = tf.repeat(tf.range(batch * boxes), count)
-        total = tf.sparse.segment_sum(values, index, box)
+        total = tf.sparse.segment_sum(values, index, box, num_segments=batch * boxes)
         return tf.reshape(total, [batch, boxes, self.width or self.relation_width])

@@ -109,8 +109,8 @@ class AddOnPredictor(Part):
 
         every = count * self._classes
         wanted = valid[..., None] & (tf.ones_like(logits, tf.bool) if refine is None else refine)
-        flat = (tf.reshape(x, [batch, every]) for x in (logits, wanted))
-        pairs, real = best(*flat, min(self.max_refined or every, every))
+        likelihood, wanted = (tf.reshape(x, [batch, every]) for x in (logits, wanted))
+        pairs, real = best(likelihood, wanted, min(self.max_refined or every, every))
         person, label = pairs // self._classes, pairs % self._classes
         flat_first = tf.stop_gradient(tf.reshape(first, [batch, every, 4]))
         windows = box_ops.decode(take(flat_first, pairs), take(people, person))

@@ -34,7 +34,6 @@ class PersonContext(Context):
         linker: None links by the paper's rule, the highest heatmap at the object's centre.
     """
 
-    observers = ("add_ons",)
     links_objects = True
 
     def __init__(
@@ -43,8 +42,7 @@ class PersonContext(Context):
         super().__init__(**{"name": "person", **kwargs})
         self.predictor, self.heatmaps, self.linker = predictor, heatmaps, linker
         self.observes = ("regions", predictor.reads)
-        if predictor.crop_size:
-            self.observers = ("add_ons", "trunk")
+        self.observers = ("add_ons", "trunk") if predictor.crop_size else ("add_ons",)
 
     def attach(self, detector: "Detector") -> None:
         if detector.person is None:

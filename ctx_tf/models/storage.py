@@ -71,11 +71,12 @@ def load_model(model_dir: Path) -> Model:
     detector = revive(description["detector"])
     detector.make_weights()
     assign(weights_of(detector), arrays)
-    roles = description["roles"]
+    roles: Any = description["roles"]
+    roles = roles and {k: tuple(v) if isinstance(v, list) else v for k, v in roles.items()}
     return Model(
         detector,
         tuple(Category(**fields) for fields in description["categories"]),
-        roles and Roles(**{k: tuple(v) if isinstance(v, list) else v for k, v in roles.items()}),
+        roles and Roles(**roles),
         description["threshold"],
         description["run"],
     )

@@ -37,7 +37,7 @@ class _Block(keras.layers.Layer):
 
     def __init__(self, width: int, stride: int, bottleneck: bool, project: bool, name: str) -> None:
         super().__init__(name=name)
-        plan = [(width, 3, stride), (width, 3, 1, 0.2)]
+        plan: list[tuple[Any, ...]] = [(width, 3, stride), (width, 3, 1, 0.2)]
         if bottleneck:
             plan = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1, 0.2)]
         self.convs = [FrozenNormConv(*spec, name=f"conv{i}") for i, spec in enumerate(plan, 1)]
@@ -171,7 +171,7 @@ class PlainTrunk(Trunk):
         self.mixers = [conv(widths[s.bit_length() - 2], 1, f"mix{s}") for s in strides]
 
     def call(self, images: tf.Tensor) -> list[tf.Tensor]:
-        x, maps = normalise(images), []
+        x, maps = normalise(images), list[tf.Tensor]()
         for i, reduce in enumerate(self.reducers):
             x = reduce(x)
             if 2 ** (i + 1) in self.strides:

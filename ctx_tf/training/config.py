@@ -1,6 +1,7 @@
 """Reading gin files, from the working folder or else from those that ship in the package."""
 
 import importlib
+import re
 import tokenize
 from collections.abc import Sequence
 from pathlib import Path
@@ -50,3 +51,17 @@ def parse_config(files: Sequence[str], bindings: Sequence[str] = ()) -> None:
         gin.parse_config_files_and_bindings(list(files), list(bindings))
     except (ValueError, SyntaxError, OSError, tokenize.TokenError) as error:
         raise UserError(f"Cannot read the gin config: {error}") from error
+    text = gin.config_str(max_line_length=10**6)
+    if not re.search(r"^train\.detector = ", text, re.MULTILINE):
+        raise UserError(
+            "The config has no detector. An overlay goes after a file such as gin/lsc.gin."
+        )
+    # gin accepts any scope, so a misspelt stage name would silently do nothing.
+    scopes = set(re.findall(r"^(\w+)/[\w./]+ = ", text, re.MULTILINE))
+    if unused := sorted(scopes - set(re.findall(r"@(\w+)/", text)) - _named_stages(text)):
+        raise UserError(f"The gin config has bindings for {unused[0]}/, but no such stage.")
+
+
+def _named_stages(text: str) -> set[str]:
+    """Stages that are defined, whether or not `train.stages` lists them."""
+    return set(re.findall(r"^(\w+)/Stage\.name = ", text, re.MULTILINE))

@@ -1,7 +1,12 @@
 """The devices that a run uses, and what pays on them."""
 
+import contextlib
+import ctypes
 import logging
 import os
+import platform
+import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,9 +14,12 @@ import gin
 import keras
 import tensorflow as tf
 
+from ctx_tf.errors import UserError
+
 logger = logging.getLogger(__name__)
 
 _BFLOAT16_FROM = (8, 0)
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
 
 
 @dataclass(frozen=True)
@@ -29,6 +37,19 @@ class Hardware:
 
     def global_batch(self, wanted: int) -> int:
         return -(-wanted // self.replicas) * self.replicas
+
+    def agree(self, state: str) -> None:
+        """Waits for the other workers, and checks that all are in the same state."""
+        if not isinstance(self.strategy, tf.distribute.MultiWorkerMirroredStrategy):
+            return
+        mine = self.strategy.experimental_distribute_values_from_function(
+            lambda _: tf.constant([zlib.crc32(state.encode())], tf.int64)
+        )
+        if len(set(self.strategy.gather(mine, axis=0).numpy())) > 1:
+            raise UserError(
+                "The workers disagree about the run. Give all the same command and data, and a"
+                " --model_dir on a file system that they share."
+            )
 
 
 @gin.configurable
@@ -54,6 +75,9 @@ def choose_hardware(
         mixed_precision = bool(levels) and min(levels) >= _BFLOAT16_FROM
     keras.config.set_dtype_policy("mixed_bfloat16" if mixed_precision else "float32")
 
+    if not gpus:
+        _keep_freed_memory()
+
     is_chief = True
     if os.environ.get("TF_CONFIG"):
         strategy = tf.distribute.MultiWorkerMirroredStrategy()
@@ -69,6 +93,29 @@ def choose_hardware(
     hardware = Hardware(strategy, bool(gpus), bool(gpus) if xla is None else xla, is_chief)
     logger.info("Running on %d %s replica(s).", hardware.replicas, "GPU" if gpus else "CPU")
     return hardware
+
+
+def _keep_freed_memory() -> None:
+    """Has glibc reuse large blocks, where it would map and fault in each tensor's pages anew."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**30), (_M_TOP_PAD, 2**26):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+@contextlib.contextmanager
+def explained_failures() -> Iterator[None]:
+    """Turns TensorFlow's errors about the machines into messages."""
+    try:
+        yield
+    except tf.errors.ResourceExhaustedError as error:
+        raise UserError(
+            "Out of memory or disk space. Nothing saved is lost. A smaller Stage.batch_size takes"
+            f" less memory.\n{error.message.strip()[-300:]}"
+        ) from error
+    except (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError) as error:
+        if not os.environ.get("TF_CONFIG"):
+            raise
+        raise UserError("Lost contact with another worker. Restart all to resume.") from error
 
 
 def has_unused_card(devices: Path = Path("/dev")) -> bool:

@@ -56,6 +56,7 @@ class Loop:
         seed = int(digest([self.seed, stage.name])[:7], 16)
         stepper = Stepper(detector, schedule, self.train.hardware)
         start = self.folder.restore_checkpoint(stage.name, stepper.state)
+        self.train.hardware.agree(f"{stage.name} {start}")
         if start:
             logger.info("Resuming stage %r at step %d of %d.", stage.name, start, schedule.steps)
         elif stage.fits_relations and "relations" in detector.parts():

@@ -173,7 +173,7 @@ class PresenceLoss(Objective):
         return ["regions"] if "mil" in detector.parts() else []
 
     def depends_on(self, detector: Detector) -> Collection[str]:
-        return ["mil"]
+        return ["local_scene"]
 
     def __call__(self, scene: Scene, truth: Truth, seeds: tf.Tensor) -> Tensors:
         presence = scene.detector.context(LocalSceneContext).presence(scene)

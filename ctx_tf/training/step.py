@@ -69,7 +69,7 @@ class Stepper:
         return terms, stop
 
     def _gradients(self, batch: dict[str, Any]) -> tuple[list[list[tf.Tensor]], Tensors]:
-        truth, terms = Truth(**batch["truth"]), {}
+        truth, terms = Truth(**batch["truth"]), Tensors()
         adds_truth = any(objective.adds_truth() for objective in self._objectives)
         variables = [[weight.value for weight in group] for group in self._groups]
         with tf.GradientTape(watch_accessed_variables=False) as tape:

@@ -23,10 +23,10 @@ from ctx_tf.models import storage
 from ctx_tf.models.detector import Detector
 from ctx_tf.models.storage import Model
 from ctx_tf.training.cache import FeatureCache
-from ctx_tf.training.digests import labels_digest
+from ctx_tf.training.digests import digest, labels_digest
 from ctx_tf.training.feed import Feed
 from ctx_tf.training.folder import RunFolder, stage_file
-from ctx_tf.training.hardware import Hardware, choose_hardware
+from ctx_tf.training.hardware import Hardware, choose_hardware, explained_failures
 from ctx_tf.training.loop import Loop
 from ctx_tf.training.plan import Planned, describe_data, describe_stage, plan_stages
 from ctx_tf.training.stages import Stage
@@ -75,7 +75,7 @@ def train(
     categories, examples, val = dataset.categories, dataset.splits["train"], dataset.splits["val"]
     if not any((~example.crowd).any() for example in examples):
         raise UserError(f"The training images of {dataset.name} have no labelled objects.")
-    with folder.claimed():
+    with folder.claimed(), explained_failures():
         verify_images([*examples, *val])
         chosen = roles and roles(categories, examples)
         if chosen:
@@ -140,6 +140,7 @@ def _start(
         model.run["reusable"] = start_from(detector, plan, init_from)
     else:
         detector.trunk.load_pretrained()
+    loop.train.hardware.agree(digest([model.run["config"], model.run["finished"]]))
     if not any("trunk" in planned.parts for planned in plan):
         detector.trunk.fold()
     folder.save_model(model)

@@ -67,10 +67,11 @@ def _copy(
 ) -> bool:
     if name not in arrays:
         return False
-    value, layer = arrays[name], name.rpartition("/")[0]
+    value: NDArray | None = arrays[name]
+    layer = name.rpartition("/")[0]
     if names := _output_names(layer, ours.settings()):
         their_names = _output_names(layer, theirs) or []
-        value = _by_name(weight.numpy(), names, value, their_names)
+        value = _by_name(weight.numpy(), names, arrays[name], their_names)
     if value is None or value.shape != tuple(weight.shape):
         return False
     weight.assign(value)
