@@ -78,7 +78,7 @@ class EncodedImage:
 
 
 @gin.configurable
-def generate_scenes(train: int = 600, val: int = 150, seed: int = 0) -> Dataset:
+def generate_scenes(train: int = 600, val: int = 150, seed: int = 1) -> Dataset:
     """Desks and fields by turns. A scene depends only on the seed, its split and its place."""
     if train < 1 or val < 1:
         raise UserError("generate_scenes.train and generate_scenes.val must be at least 1.")

@@ -32,14 +32,9 @@ class NoisyOr(Part):
         self.classes, self.regions = classes, regions
         self.classifier = output_layer(classes, "classifier", bias=-math.log(regions) - 2)
 
-    def call(
-        self, features: tf.Tensor, valid: tf.Tensor, offsets: tf.Tensor | None = None
-    ) -> Presence:
-        """Takes region features [B, N, F], of which `valid` [B, N] marks the real ones.
-
-        Any `offsets` [B, N, K] are added to the regions' logits.
-        """
-        logits = self.classifier(features) + (0.0 if offsets is None else offsets)
+    def call(self, features: tf.Tensor, valid: tf.Tensor) -> Presence:
+        """Takes region features [B, N, F], of which `valid` [B, N] marks the real ones."""
+        logits = self.classifier(features)
         # Eq. 5 in log space: -log(1 - p_i) is the sum over r of -log(1 - p_ir).
         hazard = tf.reduce_sum(tf.where(valid[..., None], tf.nn.softplus(logits), 0.0), axis=1)
         log_present = tf.math.log(-tf.math.expm1(-tf.maximum(hazard, _SMALL_HAZARD)))

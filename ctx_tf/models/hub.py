@@ -4,7 +4,7 @@ import contextlib
 import functools
 from pathlib import Path
 
-import huggingface_hub
+import huggingface_hub.errors
 import safetensors.numpy
 from numpy.typing import NDArray
 

@@ -37,10 +37,6 @@ class LocalSceneContext(Context):
         regions: T, besides the whole image. 0 gives the global context baseline.
         nms_iou: Keep the context regions apart by NMS at this IoU. None takes the plain top T.
         scores_only: Act on the class scores alone, and leave the box regressor out of it.
-        from_first_pass: Have MIL start from the first pass's log odds. Its regions are then whole
-            objects, where from scratch it often settles on fragments.
-        normalise: Scale each region's fc7 to a root mean square of 1, so that tanh does not start
-            out saturated.
     """
 
     def __init__(
@@ -49,14 +45,11 @@ class LocalSceneContext(Context):
         regions: int = 15,
         nms_iou: float | None = None,
         scores_only: bool = False,
-        from_first_pass: bool = False,
-        normalise: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**{"name": "local_scene", **kwargs})
         self.relations, self.regions = relations, regions
         self.nms_iou, self.scores_only = nms_iou, scores_only
-        self.from_first_pass, self.normalise = from_first_pass, normalise
 
     def attach(self, detector: "Detector") -> None:
         classes = len(detector.classes)
@@ -68,14 +61,7 @@ class LocalSceneContext(Context):
 
     def presence(self, scene: "Scene") -> Presence:
         assert self.mil is not None
-        offsets = None
-        if self.from_first_pass:
-            logits = tf.stop_gradient(scene.first_pass.logits)
-            offsets = logits[..., 1:] - logits[..., :1]
-        return self.mil(self._scaled(scene.regions.features), scene.regions.proposed, offsets)
-
-    def _scaled(self, features: tf.Tensor) -> tf.Tensor:
-        return keras.ops.rms_normalization(features, epsilon=1e-6) if self.normalise else features
+        return self.mil(scene.regions.features, scene.regions.proposed)
 
     def context_regions(self, scene: "Scene") -> ContextRegions:
         """The whole image, then the proposals that most surely show some class (section 5.1)."""
@@ -96,9 +82,7 @@ class LocalSceneContext(Context):
 
     def advise(self, scene: "Scene") -> Advice:
         context = self.context_regions(scene)
-        features = self.relations(
-            scene.regions.boxes, context.boxes, self._scaled(context.features), context.valid
-        )
+        features = self.relations(scene.regions.boxes, *context)
         named = {"boxes": context.boxes, "valid": context.valid}
         if self.scores is None:
             return Advice(features=features, named=named)

@@ -117,6 +117,6 @@ def _pixels(image: Image) -> NDArray[np.uint8]:
     array = array[..., None] if array.ndim == 2 else array
     if array.dtype != np.uint8 or array.shape[2:] not in ((1,), (3,), (4,)) or not array.size:
         raise UserError(
-            f"An image array must be uint8 [height, width, 3], not {array.dtype} {list(array.shape)}."
+            f"An image must be uint8 [height, width, 3], not {array.dtype} {list(array.shape)}."
         )
     return np.repeat(array, 3, axis=2) if array.shape[2] == 1 else array[..., :3]

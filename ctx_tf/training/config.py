@@ -5,6 +5,7 @@ import re
 import tokenize
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TextIO
 
 import gin
 
@@ -31,9 +32,11 @@ def _locate(name: str) -> Path:
     )
 
 
-gin.config.register_file_reader(
-    lambda name: _locate(name).open(encoding="utf-8-sig"), lambda name: _locate(name).is_file()
-)
+def _open(name: str) -> TextIO:
+    return _locate(name).open(encoding="utf-8-sig")
+
+
+gin.config.register_file_reader(_open, lambda name: _locate(name).is_file())
 
 
 def parse_config(files: Sequence[str], bindings: Sequence[str] = ()) -> None:
@@ -48,7 +51,10 @@ def parse_config(files: Sequence[str], bindings: Sequence[str] = ()) -> None:
             )
             raise UserError(f"There is no gin file {name}. These ship with ctx_tf: {shipped}.")
     try:
-        gin.parse_config_files_and_bindings(list(files), list(bindings))
+        for name in files:
+            with _open(name) as file:
+                gin.parse_config(file)
+        gin.parse_config(list(bindings))
     except (ValueError, SyntaxError, OSError, tokenize.TokenError) as error:
         raise UserError(f"Cannot read the gin config: {error}") from error
     text = gin.config_str(max_line_length=10**6)

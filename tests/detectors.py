@@ -1,0 +1,51 @@
+"""Small untrained detectors."""
+
+import keras
+import numpy as np
+
+from ctx_tf.layers import Heatmaps, RelationContext
+from ctx_tf.models.add_ons import AddOnPredictor
+from ctx_tf.models.detector import Detector
+from ctx_tf.models.heads import BoxCoder, BoxHead
+from ctx_tf.models.local_scene import LocalSceneContext
+from ctx_tf.models.necks import Fpn
+from ctx_tf.models.person import PersonContext
+from ctx_tf.models.proposers import Rpn
+from ctx_tf.models.selection import Selection
+from ctx_tf.models.trunks import PlainTrunk
+
+CLASSES = ("helmet", "person", "dog", "vest")
+
+
+def local_scene(**options):
+    return LocalSceneContext(
+        RelationContext(relation_width=4, width=8), **{"regions": 3, **options}
+    )
+
+
+def person_context(linker=None, **options):
+    return PersonContext(AddOnPredictor(width=8, **options), Heatmaps(), linker)
+
+
+def small_detector(*contexts, classes=CLASSES, per_class=False, seed=0):
+    keras.utils.set_random_seed(seed)
+    detector = Detector(
+        classes,
+        PlainTrunk((4, 4, 6, 6), (8, 16)),
+        Fpn(5),
+        Rpn(((16, 24), (32, 48), (64, 96)), width=5, candidates=40, count=12),
+        BoxHead(8, 3),
+        BoxCoder(per_class),
+        Selection(10),
+        contexts,
+        "person",
+        [name for name in ("helmet", "vest") if name in classes],
+        [(64, 96), (96, 64)],
+    )
+    detector.make_weights()
+    return detector
+
+
+def noise_inputs(count=2):
+    images = np.random.default_rng(0).integers(256, size=(count, 64, 96, 3), dtype=np.uint8)
+    return {"image": images, "image_size": np.array([[64, 96], [50, 80]][:count], np.int32)}
