@@ -2,13 +2,16 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
+import gin
 import keras
 
 from ctx_tf.errors import UserError
 
 _CLASSES: dict[str, type["Configured"]] = {}
+
+SomeConfigured = TypeVar("SomeConfigured", bound="Configured")
 
 
 class Configured:
@@ -21,9 +24,7 @@ class Configured:
 
     def settings(self) -> dict[str, Any]:
         """The constructor's arguments as JSON values."""
-        parameters = inspect.signature(type(self).__init__).parameters
-        names = [name for name in parameters if name not in ("self", "kwargs")]
-        return {name: describe(getattr(self, name)) for name in names}
+        return {name: describe(getattr(self, name)) for name in _setting_names(type(self))}
 
     def get_config(self) -> dict[str, Any]:
         layer: Any = self
@@ -32,6 +33,20 @@ class Configured:
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         return cls(**revive(config))
+
+
+def _setting_names(cls: type[Configured]) -> list[str]:
+    parameters = inspect.signature(cls.__init__).parameters
+    return [name for name in parameters if name not in ("self", "kwargs")]
+
+
+def configurable(cls: type[SomeConfigured]) -> type[SomeConfigured]:
+    """Lets gin files name the class and bind its settings, and nothing else.
+
+    The class itself is unchanged, so loading a model never depends on the gin config in force.
+    """
+    gin.register(cls, allowlist=_setting_names(cls))
+    return cls
 
 
 class Part(Configured, keras.layers.Layer):

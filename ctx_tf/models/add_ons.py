@@ -4,12 +4,11 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import gin
 import keras
 import tensorflow as tf
 
 from ctx_tf.errors import UserError
-from ctx_tf.layers.base import Part, output_layer
+from ctx_tf.layers.base import Part, configurable, output_layer
 from ctx_tf.models.heads import BoxHead
 from ctx_tf.ops import boxes as box_ops
 from ctx_tf.ops.pooling import crop_and_resize_max
@@ -35,7 +34,7 @@ class Guesses(NamedTuple):
     """[B, P, A, 4] l_id. It equals `first` where the second step did not run."""
 
 
-@gin.register
+@configurable
 class AddOnPredictor(Part):
     """For each person and add-on class: is there such an object, and where?
 

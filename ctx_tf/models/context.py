@@ -44,7 +44,7 @@ class Context(Part):
     """Whether it has `link`."""
 
     def attach(self, detector: "Detector") -> None:
-        """Makes the layers that depend on the detector's classes or sizes."""
+        """Makes its layers. Making them earlier would shift the base detector's random start."""
 
     def parts(self) -> dict[str, keras.Layer]:
         """Its layers, under the names by which stages train them."""

@@ -3,14 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-import gin
 import keras
 import tensorflow as tf
 
 from ctx_tf.data.canvas import CANVAS_MULTIPLE, Canvases
 from ctx_tf.errors import UserError
 from ctx_tf.layers import RoiPool
-from ctx_tf.layers.base import Configured
+from ctx_tf.layers.base import Configured, configurable
 from ctx_tf.models.context import Context
 from ctx_tf.models.heads import BoxCoder, BoxHead, Classifier
 from ctx_tf.models.proposers import Rpn
@@ -46,7 +45,7 @@ class Piece(NamedTuple):
     parts: tuple[str, ...]
 
 
-@gin.register
+@configurable
 class Detector(Configured, keras.Model):
     """Faster R-CNN with any set of contexts.
 
@@ -89,10 +88,10 @@ class Detector(Configured, keras.Model):
         """The parts make their weights when they are first called."""
 
     def make_weights(self) -> None:
-        """Traces one pass, which has every part make its weights."""
+        """Runs one small pass, which has every part make its weights."""
         side = 2 * CANVAS_MULTIPLE
-        specs = tf.TensorSpec([1, side, side, 3], tf.uint8), tf.TensorSpec([1, 2], tf.int32)
-        tf.function(self, autograph=False).get_concrete_function(*specs, specs[1])
+        size = tf.constant([[side, side]])
+        self(tf.zeros([1, side, side, 3], tf.uint8), size, size)
 
     def call(
         self,

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import gin
 import keras
 import tensorflow as tf
 
-from ctx_tf.layers.base import Part, output_layer
+from ctx_tf.layers.base import Part, configurable, output_layer
 from ctx_tf.ops import boxes as box_ops
 from ctx_tf.ops.tensors import dims
 
@@ -19,7 +18,7 @@ class Predictions(NamedTuple):
     """[B, N, K, 4], or [B, N, 1, 4] where the classes share one box."""
 
 
-@gin.register
+@configurable
 class BoxHead(Part):
     """Two fully connected layers, fc6 and fc7, over pooled features."""
 
@@ -37,7 +36,7 @@ class BoxHead(Part):
         return tf.cast(tf.reshape(self.fc7(self.fc6(flat)), [batch, count, self.width]), tf.float32)
 
 
-@gin.register
+@configurable
 class BoxCoder(Part):
     """How the head's outputs stand for boxes.
 

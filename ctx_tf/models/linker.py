@@ -5,11 +5,10 @@ Pair tensors are [B, D, D], with the object on the first axis and the person on 
 
 from typing import Any, NamedTuple
 
-import gin
 import keras
 import tensorflow as tf
 
-from ctx_tf.layers.base import Part, output_layer
+from ctx_tf.layers.base import Part, configurable, output_layer
 from ctx_tf.ops import boxes as box_ops
 from ctx_tf.ops import relations
 
@@ -31,7 +30,7 @@ class Pairs(NamedTuple):
     """That prediction's p_id, and 0 for a person whom the predictor did not look at."""
 
 
-@gin.register
+@configurable
 class Linker(Part):
     """A small network that weighs the heatmap's evidence together with the boxes' geometry.
 
@@ -42,8 +41,11 @@ class Linker(Part):
     def __init__(self, width: int = 64, unowned_above: float = 0.5, **kwargs: Any) -> None:
         super().__init__(**{"name": "links", **kwargs})
         self.width, self.unowned_above = width, unowned_above
+
+    def attach(self) -> None:
         self.hidden = [
-            keras.layers.Dense(width, "relu", dtype="float32", name=f"hidden{i}") for i in range(2)
+            keras.layers.Dense(self.width, "relu", dtype="float32", name=f"hidden{i}")
+            for i in range(2)
         ]
         self.owner = output_layer(1, "owner")
 

@@ -2,12 +2,11 @@
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import gin
 import keras
 import tensorflow as tf
 
 from ctx_tf.layers import NoisyOr, RelationContext
-from ctx_tf.layers.base import output_layer
+from ctx_tf.layers.base import configurable, output_layer
 from ctx_tf.layers.noisy_or import Presence
 from ctx_tf.models.context import Advice, Context
 from ctx_tf.ops import boxes as box_ops
@@ -18,7 +17,7 @@ if TYPE_CHECKING:
     from ctx_tf.models.detector import Detector
     from ctx_tf.models.scene import Scene
 
-gin.register(RelationContext)
+configurable(RelationContext)
 
 _NMS_CANDIDATES_A_REGION = 20
 
@@ -29,7 +28,7 @@ class ContextRegions(NamedTuple):
     valid: tf.Tensor
 
 
-@gin.register
+@configurable
 class LocalSceneContext(Context):
     """Scores each box by its relations to a few telling regions. The defaults are the paper's.
 

@@ -3,15 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-import gin
 import keras
 import tensorflow as tf
 
-from ctx_tf.layers.base import Part
+from ctx_tf.layers.base import Part, configurable
 from ctx_tf.ops.tensors import dims
 
 
-@gin.register
+@configurable
 class Fpn(Part):
     """A feature pyramid with one output of `width` channels for each of the trunk's maps."""
 

@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING, Any
 
-import gin
 import keras
 import tensorflow as tf
 
 from ctx_tf.errors import UserError
 from ctx_tf.layers import Heatmaps
+from ctx_tf.layers.base import configurable
 from ctx_tf.layers.heatmaps import Bumps
 from ctx_tf.models.add_ons import AddOnPredictor
 from ctx_tf.models.context import Advice, Context, Links, Tensors
@@ -21,12 +21,12 @@ if TYPE_CHECKING:
     from ctx_tf.models.detector import Detector
     from ctx_tf.models.scene import Scene
 
-gin.register(Heatmaps)
+configurable(Heatmaps)
 
 _SAME_PERSON_IOU = 0.5
 
 
-@gin.register
+@configurable
 class PersonContext(Context):
     """Joins heatmaps of where each person's add-ons should be to fc7, and links objects to people.
 
@@ -50,6 +50,8 @@ class PersonContext(Context):
         self.person_label = detector.classes.index(detector.person)
         self.add_on_labels = tuple(detector.classes.index(name) for name in detector.add_ons)
         self.predictor.attach(len(detector.add_ons), detector.head.pool_size)
+        if self.linker is not None:
+            self.linker.attach()
 
     def parts(self) -> dict[str, keras.Layer]:
         return {part.name: part for part in (self.predictor, self.linker) if part is not None}

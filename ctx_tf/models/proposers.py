@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import gin
 import keras
 import tensorflow as tf
 
 from ctx_tf.errors import UserError
-from ctx_tf.layers.base import Part, output_layer
+from ctx_tf.layers.base import Part, configurable, output_layer
 from ctx_tf.ops import boxes as box_ops
 from ctx_tf.ops.nms import nms, take_kept
 from ctx_tf.ops.pooling import pack, read_cells
@@ -26,7 +25,7 @@ class Proposals(NamedTuple):
     valid: tf.Tensor
 
 
-@gin.register
+@configurable
 class Rpn(Part):
     """A region proposal network, shared by all levels.
 

@@ -2,10 +2,9 @@
 
 from typing import Any, NamedTuple
 
-import gin
 import tensorflow as tf
 
-from ctx_tf.layers.base import Part
+from ctx_tf.layers.base import Part, configurable
 from ctx_tf.models.heads import BoxCoder, Predictions
 from ctx_tf.models.proposers import Proposals
 from ctx_tf.ops import boxes as box_ops
@@ -27,7 +26,7 @@ class Found(NamedTuple):
     valid: tf.Tensor
 
 
-@gin.register
+@configurable
 class Selection(Part):
     """Class-wise NMS over the best (region, class) pairs."""
 

@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-import gin
 import keras
 import numpy as np
 import tensorflow as tf
 
 from ctx_tf.errors import UserError
-from ctx_tf.layers.base import Part
+from ctx_tf.layers.base import Part, configurable
 from ctx_tf.layers.frozen_norm_conv import FrozenNormConv
 from ctx_tf.models import hub
 from ctx_tf.ops.images import normalise
@@ -56,7 +55,7 @@ class _Block(keras.layers.Layer):
         return tf.nn.relu(self.convs[-1](x) + shortcut)
 
 
-@gin.register
+@configurable
 class ResNet(Trunk):
     """ResNet v1.5 with frozen batch norm. Its stem and first stage never learn.
 
@@ -148,7 +147,7 @@ class ResNet(Trunk):
             conv.fold()
 
 
-@gin.register
+@configurable
 class PlainTrunk(Trunk):
     """A few plain convolutions that learn from scratch, for the demo.
 

@@ -60,7 +60,8 @@ class Feed:
 
         @tf.function(autograph=False)
         def step(iterator: Iterator[Any]) -> Any:
-            return strategy.gather(strategy.run(on_replica, [next(iterator)]), axis=0)
+            results = strategy.run(on_replica, [next(iterator)])
+            return tf.nest.map_structure(lambda x: strategy.gather(x, axis=0), results)
 
         results = [None] * len(self.examples)
         for batch in progress(batches, title, unit="batch", leave=False):

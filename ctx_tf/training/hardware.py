@@ -90,6 +90,8 @@ def choose_hardware(
         strategy = tf.distribute.MirroredStrategy(tf.config.list_logical_devices("CPU"))
     else:
         strategy = tf.distribute.get_strategy()
+    # Every batch is full. Allowing for short ones would cost the replicas their static batch size.
+    strategy.extended.experimental_enable_get_next_as_optional = False
     hardware = Hardware(strategy, bool(gpus), bool(gpus) if xla is None else xla, is_chief)
     logger.info("Running on %d %s replica(s).", hardware.replicas, "GPU" if gpus else "CPU")
     return hardware

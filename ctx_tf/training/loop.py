@@ -14,8 +14,8 @@ from ctx_tf.errors import UserError
 from ctx_tf.evaluation.coco import score
 from ctx_tf.models.storage import Model
 from ctx_tf.progress import progress
-from ctx_tf.training import clusters
 from ctx_tf.training.cache import FeatureCache
+from ctx_tf.training.clusters import fit_clusters
 from ctx_tf.training.digests import digest
 from ctx_tf.training.feed import Feed
 from ctx_tf.training.folder import RunFolder
@@ -59,8 +59,10 @@ class Loop:
         self.train.hardware.agree(f"{stage.name} {start}")
         if start:
             logger.info("Resuming stage %r at step %d of %d.", stage.name, start, schedule.steps)
-        elif stage.fits_relations and "relations" in detector.parts():
-            self._fit_clusters(seed)
+        elif stage.fits_relations and (layer := detector.parts().get("relations")) is not None:
+            layer.centres.assign(
+                fit_clusters(self.train.examples, layer.clusters, stage.flip, seed)
+            )
 
         def batches() -> Iterator[tuple[int, Batch]]:
             feed = self.train
@@ -109,12 +111,6 @@ class Loop:
 
     def pieces(self, reads: Collection[str], learns: Collection[str] = ()) -> FrozenPieces:
         return FrozenPieces(self.model.detector, reads, learns, self.cache)
-
-    def _fit_clusters(self, seed: int) -> None:
-        examples = self.train.examples
-        spread = examples[:: max(1, len(examples) // clusters.IMAGES)]
-        feed = Feed(spread, self.train.canvases, self.train.hardware)
-        clusters.fit_clusters(self.model.detector, feed, self.pieces(["regions"]), seed)
 
     def _validate(self, schedule: Schedule, step: int) -> None:
         detector, stage = self.model.detector, schedule.stage

@@ -89,6 +89,7 @@ def train(
         with hardware.strategy.scope():
             people = {"person": chosen.person, "add_ons": chosen.add_ons} if chosen else {}
             network = detector([category.name for category in categories], **people)
+            keras.utils.set_random_seed(seed + 1)  # The base starts alike under any contexts.
             network.make_weights()
         model = Model(network, categories, chosen or None, run={"train_split": train_split})
 
@@ -130,9 +131,10 @@ def _start(
                 f"{folder.path} holds a run that differs in: {', '.join(changed)}. Choose another"
                 f" --model_dir; --init_from={folder.path} reuses the stages that still apply."
             )
-        if init_from and not saved["run"]["init_from"]:
+        if init_from and model.run["init_from"] != saved["run"]["init_from"]:
             raise UserError(
-                f"{folder.path} holds a run without --init_from. Choose another folder."
+                f"{folder.path} holds a run that did not start from {init_from}. Leave out"
+                " --init_from to resume it, or choose another --model_dir."
             )
         storage.assign(storage.weights_of(detector), arrays)
         model.run |= saved["run"]

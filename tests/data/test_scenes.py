@@ -46,7 +46,7 @@ def test_a_scene_depends_on_seed_split_and_place_alone():
 
     val = images("val", train=1, val=4)
     assert val == images("val", train=3, val=6)[:4]
-    assert not set(val) & set(images("val", train=1, val=4, seed=1))
+    assert not set(val) & set(images("val", train=1, val=4, seed=7))
     assert not set(val) & set(images("train", train=4, val=1))
 
 

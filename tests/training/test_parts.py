@@ -23,6 +23,7 @@ from ctx_tf.models.scene import Regions, Scene
 from ctx_tf.ops.matching import Truth
 from ctx_tf.training import hardware
 from ctx_tf.training.cache import FeatureCache
+from ctx_tf.training.clusters import fit_clusters
 from ctx_tf.training.config import parse_config, shipped_folder
 from ctx_tf.training.frozen import FrozenPieces
 from ctx_tf.training.objectives import DetectionLoss, PresenceLoss
@@ -117,6 +118,14 @@ def test_the_detection_and_presence_losses_on_known_scores():
     absent = (1 - 1 / (1 + 12 * np.e**2)) ** 3
     loss = PresenceLoss()(scene, truth, None)["presence"]
     assert float(loss[0]) == pytest.approx(-2 * np.log(absent) - 2 * np.log(1 - absent), rel=1e-5)
+
+
+def test_clusters_lie_where_the_training_pairs_do():
+    boxes = np.array([[100.0, 50, 110, 60]])
+    example = dataclasses.replace(EXAMPLES[0], boxes=boxes, height=100, width=120)
+    centres = fit_clusters([example], 2, flip=False, seed=0)
+    to_image = [np.log1p(45 / 120), np.log1p(5 / 100), np.log(10 / 120), np.log(10 / 100)]
+    np.testing.assert_allclose(centres[np.argsort(centres[:, 2])], [to_image, [0] * 4], atol=0.02)
 
 
 def test_the_cache_evicts_only_its_own_unused_shelves_and_keeps_under_its_cap(tmp_path):

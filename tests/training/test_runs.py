@@ -41,7 +41,7 @@ def start(tmp_path):
         )
         with (tmp_path / "log").open("a") as log:
             options = {"env": os.environ | environment, "stdout": log, "stderr": log}
-            started.append(subprocess.Popen([sys.executable, SCRIPT, *command], **options))
+            started.append(subprocess.Popen([sys.executable, SCRIPT, *command[1:]], **options))
         return started[-1]
 
     yield start
@@ -67,8 +67,7 @@ def assert_same_model(folder, reference, tolerance):
     assert found.keys() == expected.keys()
     assert np.abs(expected["final/scores/kernel"]).max() > 10 * tolerance
     for name, value in expected.items():
-        limit = 100 * tolerance if name.endswith("centres") else tolerance
-        np.testing.assert_allclose(found[name], value, rtol=0, atol=limit, err_msg=name)
+        np.testing.assert_allclose(found[name], value, rtol=0, atol=tolerance, err_msg=name)
     metrics = [json.loads((f / "metrics.json").read_text()) for f in (folder, reference)]
     assert metrics[0]["images"] == metrics[1]["images"]
     assert metrics[0]["AP50"] == pytest.approx(metrics[1]["AP50"], abs=0.01)
@@ -77,7 +76,7 @@ def assert_same_model(folder, reference, tolerance):
 def test_two_replicas_make_the_updates_of_one(unbroken, start, tmp_path):
     assert start("choose_hardware.cpu_replicas=2").wait(600) == 0
     assert "2 CPU replica" in (tmp_path / "log").read_text()
-    assert_same_model(tmp_path / "run", unbroken, 1e-5)
+    assert_same_model(tmp_path / "run", unbroken, 1e-6)
 
 
 def test_two_workers_make_the_updates_of_one_and_outlive_a_kill(unbroken, start, tmp_path):
@@ -96,7 +95,7 @@ def test_two_workers_make_the_updates_of_one_and_outlive_a_kill(unbroken, start,
         worker.kill()
         worker.wait()
     assert [worker.wait(600) for worker in workers()] == [0, 0]
-    assert_same_model(tmp_path / "run", unbroken, 1e-5)
+    assert_same_model(tmp_path / "run", unbroken, 1e-6)
 
 
 def test_a_killed_or_terminated_run_resumes_to_the_same_weights(unbroken, start, tmp_path, capsys):
