@@ -37,8 +37,9 @@ class FrozenNormConv(Part):
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         kernel = self.kernel if self._folded else self.kernel * self.scale
-        inputs, padding = tf.cast(inputs, self.compute_dtype), "SAME"
+        inputs, kernel, bias = (tf.cast(x, self.compute_dtype) for x in (inputs, kernel, self.bias))
+        padding = "SAME"
         if self.stride > 1:
             edge = [self.size // 2] * 2
             inputs, padding = tf.pad(inputs, [[0, 0], edge, edge, [0, 0]]), "VALID"
-        return tf.nn.bias_add(tf.nn.conv2d(inputs, kernel, self.stride, padding), self.bias)
+        return tf.nn.bias_add(tf.nn.conv2d(inputs, kernel, self.stride, padding), bias)

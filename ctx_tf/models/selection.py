@@ -55,7 +55,8 @@ class Selection(Part):
         batch, count, classes = dims(scores)
         usable = proposals.valid[..., None] & (scores >= self.score_floor)
         scores, usable = (tf.reshape(x, [batch, count * classes]) for x in (scores, usable))
-        candidates = min(self.max_detections * _CANDIDATES_A_DETECTION, count * classes)
+        candidates = self.max_detections * _CANDIDATES_A_DETECTION
+        candidates = min(candidates, scores.shape[1] or candidates)
         pairs, real = best(scores, usable, candidates)
         regions, labels, scores = (
             pairs // classes,
