@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import filelock
 import keras
@@ -29,6 +30,14 @@ class RunFolder:
     @property
     def has_model(self) -> bool:
         return (self.path / storage.MODEL_FILE).exists()
+
+    def read_progress(self) -> tuple[storage.Arrays, dict[str, Any]] | None:
+        """The saved model, unless its run ended before any training was saved."""
+        if not self.has_model:
+            return None
+        arrays, description = storage.read_model(self.path)
+        begun = description["run"]["finished"] or (self.path / CHECKPOINT_FILE).exists()
+        return (arrays, description) if begun else None
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import gin
 import tensorflow as tf
@@ -64,19 +65,7 @@ class Loop:
                 fit_clusters(self.train.examples, layer.clusters, stage.flip, seed)
             )
 
-        def batches() -> Iterator[tuple[int, Batch]]:
-            feed = self.train
-            plan = training_batches(
-                feed.examples, feed.canvases, schedule.batch_size, stage.flip, seed
-            )
-            return itertools.islice(enumerate(plan, seed), start, schedule.steps)
-
-        reads = {piece for objective in stage.objectives for piece in objective.reads(detector)}
-        if any(objective.adds_truth() for objective in stage.objectives):
-            pieces = self.pieces(reads, [*stage.learns, "proposer"])
-        else:
-            pieces = self.pieces(reads, stage.learns)
-        iterator = self.train.iterate(pieces, batches, schedule.batch_size)
+        iterator = self._inputs(schedule, seed, start)
         checks = range(1, self.validations + 1) if {"first_pass", "final"} & {*stage.learns} else ()
         check_at = {schedule.steps * check // self.validations for check in checks}
 
@@ -88,9 +77,9 @@ class Loop:
                     terms, stop = stepper.step(iterator, requested.is_set())
                 except NotFiniteError as error:
                     raise UserError(
-                        f"Stopped at step {step} of stage {stage.name!r}: {error} is not finite."
+                        f"Stopped at step {step} of stage {stage.name!r}. Not finite: {error}."
                         f" {self.folder.path} keeps the last good checkpoint. Try a lower"
-                        f" {stage.name}/Stage.learning_rate."
+                        f" {stage.name}/Stage.learning_rate in a new --model_dir."
                     ) from error
                 totals.append(terms)
                 bar.update()
@@ -108,6 +97,21 @@ class Loop:
             if requested.is_set():
                 self.folder.save_checkpoint(stage.name, schedule.steps, stepper.state)
                 raise KeyboardInterrupt
+
+    def _inputs(self, schedule: Schedule, seed: int, start: int) -> Iterator[Any]:
+        """The stage's batches from step `start` on, as far precomputed as it allows."""
+        stage, feed = schedule.stage, self.train
+
+        def batches() -> Iterator[tuple[int, Batch]]:
+            size = schedule.batch_size
+            plan = training_batches(feed.examples, feed.canvases, size, stage.flip, seed)
+            return itertools.islice(enumerate(plan, seed), start, schedule.steps)
+
+        reads = {piece for o in stage.objectives for piece in o.reads(self.model.detector)}
+        # Adding true boxes changes the regions as a learning proposer would.
+        changes = ["proposer"] if any(o.adds_truth() for o in stage.objectives) else []
+        pieces = self.pieces(reads, [*stage.learns, *changes])
+        return feed.iterate(pieces, batches, schedule.batch_size)
 
     def pieces(self, reads: Collection[str], learns: Collection[str] = ()) -> FrozenPieces:
         return FrozenPieces(self.model.detector, reads, learns, self.cache)

@@ -50,22 +50,22 @@ class Stepper:
                 self.state |= {
                     f"optimizer{index}/{i}": v for i, v in enumerate(optimizer.variables)
                 }
-        self._gradients = tf.function(self._gradients, jit_compile=hardware.xla, autograph=False)  # type: ignore[method-assign]
-        self._summed = tf.function(self._summed, autograph=False)  # type: ignore[method-assign]
+        self._local = tf.function(self._gradients, jit_compile=hardware.xla, autograph=False)
+        self._global = tf.function(self._summed, autograph=False)
         # Fusing the update pays on one device. Several replicas' updates cannot be one program.
         fused = hardware.strategy is tf.distribute.get_strategy()
-        self._update = tf.function(self._update, jit_compile=fused, autograph=False)  # type: ignore[method-assign]
+        self._apply = tf.function(self._update, jit_compile=fused, autograph=False)
 
     def step(self, iterator: Iterator[Any], wants_to_stop: bool) -> tuple[dict[str, float], bool]:
         """Returns the loss terms, and whether any worker wants to stop."""
-        gradients, values = self._summed(iterator, tf.constant(float(wants_to_stop)))
+        gradients, values = self._global(iterator, tf.constant(float(wants_to_stop)))
         local = self._hardware.strategy.experimental_local_results(values)[0]
         terms = {name: float(value) for name, value in local.items()}
         stop = terms.pop(_VOTES) > 0
         if broken := [name for name, value in terms.items() if not math.isfinite(value)]:
             losses = [f"the {name} loss" for name in broken if name != "gradient_norm"]
             raise NotFiniteError(" and ".join(losses) or "the gradient")
-        self._update(gradients)
+        self._apply(gradients)
         return terms, stop
 
     def _gradients(self, batch: dict[str, Any]) -> tuple[list[list[tf.Tensor]], Tensors]:
@@ -85,13 +85,12 @@ class Stepper:
 
     def _summed(self, iterator: Iterator[Any], vote: tf.Tensor) -> Any:
         def on_replica(batch: dict[str, Any], vote: tf.Tensor) -> Any:
-            gradients, terms = self._gradients(batch)
+            gradients, terms = self._local(batch)
             gradients, terms = tf.distribute.get_replica_context().all_reduce(
                 "SUM", (gradients, terms | {_VOTES: tf.identity(vote)})
             )
-            return gradients, terms | {
-                "gradient_norm": tf.linalg.global_norm(tf.nest.flatten(gradients))
-            }
+            norm = tf.linalg.global_norm(tf.nest.flatten(gradients))
+            return gradients, terms | {"gradient_norm": norm}
 
         return self._hardware.strategy.run(on_replica, [next(iterator), vote])
 

@@ -124,9 +124,12 @@ def _start(
         "init_from": init_from and str(init_from.resolve()),
         "reusable": [],
     }
-    if folder.has_model:
-        arrays, saved = storage.read_model(folder.path)
-        if changed := _differences(saved["run"]["config"], model.run["config"]):
+    if progress := folder.read_progress():
+        arrays, saved = progress
+        changed = _differences(saved["run"]["config"], model.run["config"])
+        if not changed and saved["run"]["parts"] != model.run["parts"]:
+            changed = ["the data's links from objects to people"]
+        if changed:
             raise UserError(
                 f"{folder.path} holds a run that differs in: {', '.join(changed)}. Choose another"
                 f" --model_dir; --init_from={folder.path} reuses the stages that still apply."
