@@ -156,6 +156,7 @@ def make_dataset(
             lambda row: tf.nest.flatten(element(*row.tolist())),
             [row],
             [s.dtype for s in flat_specs],
+            stateful=False,
         )
         shaped = [tf.ensure_shape(x, s.shape) for x, s in zip(flat, flat_specs, strict=True)]
         return tf.nest.pack_sequence_as(specs, shaped)

@@ -77,6 +77,8 @@ def choose_hardware(
 
     if not gpus:
         _keep_freed_memory()
+        # Otherwise threads race to add up the gradient of crop_and_resize, and no two runs agree.
+        tf.config.experimental.enable_op_determinism()
 
     is_chief = True
     if os.environ.get("TF_CONFIG"):
