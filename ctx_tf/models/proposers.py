@@ -118,5 +118,5 @@ class Rpn(Part):
             raise UserError(f"Rpn.anchor_sizes needs sizes for each of {len(pyramid)} levels.")
         levels = list(pyramid)
         while len(levels) < len(self.anchor_sizes):
-            levels.append(tf.nn.max_pool2d(levels[-1], 1, 2, "VALID"))
+            levels.append(levels[-1][:, ::2, ::2])
         return levels
