@@ -10,7 +10,7 @@ from ctx_tf.models.heads import BoxCoder, BoxHead
 from ctx_tf.models.local_scene import LocalSceneContext
 from ctx_tf.models.necks import Fpn
 from ctx_tf.models.person import PersonContext
-from ctx_tf.models.proposers import Rpn
+from ctx_tf.models.rpn import Rpn
 from ctx_tf.models.selection import Selection
 from ctx_tf.models.trunks import PlainTrunk
 

@@ -58,6 +58,9 @@ class Part(Configured, keras.layers.Layer):
     def build(self, *shapes: Any) -> None:
         """Sublayers make their weights when they are first called."""
 
+    def load_pretrained(self) -> None:
+        """Loads the weights that training starts from, if the part has any."""
+
 
 def describe(value: Any) -> Any:
     """A JSON value from which `revive` makes `value` again."""

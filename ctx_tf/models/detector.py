@@ -9,10 +9,10 @@ import tensorflow as tf
 from ctx_tf.data.canvas import CANVAS_MULTIPLE, Canvases
 from ctx_tf.errors import UserError
 from ctx_tf.layers import RoiPool
-from ctx_tf.layers.base import Configured, configurable
+from ctx_tf.layers.base import Configured, Part, configurable
 from ctx_tf.models.context import Context
 from ctx_tf.models.heads import BoxCoder, BoxHead, Classifier
-from ctx_tf.models.proposers import Rpn
+from ctx_tf.models.proposers import Proposer, nothing_given
 from ctx_tf.models.scene import Scene
 from ctx_tf.models.selection import Selection
 from ctx_tf.models.trunks import Trunk
@@ -61,7 +61,7 @@ class Detector(Configured, keras.Model):
         classes: Sequence[str],
         trunk: Trunk,
         neck: keras.Layer | None,
-        proposer: Rpn,
+        proposer: Proposer,
         head: BoxHead,
         coder: BoxCoder,
         selection: Selection,
@@ -81,8 +81,8 @@ class Detector(Configured, keras.Model):
         self.pool = RoiPool(trunk.strides, head.pool_size)
         self.first_pass = Classifier(len(classes), coder.per_class, 0.01, name="first_pass")
         self.final = Classifier(len(classes), coder.per_class, name="final")
-        for context in contexts:
-            context.attach(self)
+        for part in proposer, *contexts:
+            part.attach(self)
 
     def build(self, *shapes: Any) -> None:
         """The parts make their weights when they are first called."""
@@ -91,7 +91,13 @@ class Detector(Configured, keras.Model):
         """Runs one small pass, which has every part make its weights."""
         side = 2 * CANVAS_MULTIPLE
         size = tf.constant([[side, side]])
-        self(tf.zeros([1, side, side, 3], tf.uint8), size, size)
+        given = nothing_given(self.proposer.count) if self.takes_boxes else None
+        self(tf.zeros([1, side, side, 3], tf.uint8), size, size, given=given)
+
+    def load_pretrained(self) -> None:
+        for part in self.parts().values():
+            if isinstance(part, Part):
+                part.load_pretrained()
 
     def call(
         self,
@@ -99,6 +105,7 @@ class Detector(Configured, keras.Model):
         image_size: tf.Tensor,
         original_size: tf.Tensor,
         threshold: tf.Tensor | float = DEFAULT_THRESHOLD,
+        given: Mapping[str, tf.Tensor] | None = None,
     ) -> Outputs:
         """Detects objects on uint8 canvases [B, H, W, 3].
 
@@ -106,8 +113,9 @@ class Detector(Configured, keras.Model):
             image_size: [B, 2] the (height, width) of each image on its canvas.
             original_size: [B, 2] the same before resizing.
             threshold: The least score of a person who may be given an object.
+            given: The boxes of a `FileProposer`.
         """
-        scene = Scene(self, {"image": images, "image_size": image_size})
+        scene = Scene(self, {"image": images, "image_size": image_size, "given": given})
         return self.outputs_of(scene, original_size, threshold)
 
     def outputs_of(
@@ -119,11 +127,20 @@ class Detector(Configured, keras.Model):
         return Outputs(boxes, found.scores, found.labels, links.owners, links.scores, count)
 
     @property
+    def takes_boxes(self) -> bool:
+        """Whether each image must come with its proposals."""
+        return "given" in self.proposer.reads
+
+    @property
     def links_objects(self) -> bool:
         return any(context.links_objects for context in self.contexts)
 
     def context(self, kind: type[SomeContext]) -> SomeContext:
         return next(context for context in self.contexts if isinstance(context, kind))
+
+    def region_reads(self) -> tuple[str, ...]:
+        """The pieces that the regions are computed from."""
+        return ("features", "proposals") if self.proposer.reads else ("features",)
 
     def detection_reads(self) -> list[str]:
         """The pieces that the final detections are computed from."""
@@ -139,10 +156,10 @@ class Detector(Configured, keras.Model):
 
     def pieces(self) -> Mapping[str, Piece]:
         """The steps that `Scene.piece` computes, each after those that it reads."""
-        pieces = {
-            "features": Piece(("image",), ("trunk",)),
-            "regions": Piece(("features",), ("neck", "proposer", "head")),
-        }
+        pieces = {"features": Piece(("image",), ("trunk",))}
+        if self.proposer.reads:
+            pieces["proposals"] = Piece(self.proposer.reads, ("proposer",))
+        pieces["regions"] = Piece(self.region_reads(), ("neck", "proposer", "head"))
         for context in self.contexts:
             if context.observes:
                 pieces[context.name] = Piece(context.observes, ("first_pass", *context.observers))

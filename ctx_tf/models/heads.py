@@ -29,8 +29,8 @@ class BoxHead(Part):
         self.fc6 = keras.layers.Dense(width, name="fc6", **options)
         self.fc7 = keras.layers.Dense(width, name="fc7", **options)
 
-    def call(self, pooled: tf.Tensor) -> tf.Tensor:
-        """[B, N, size, size, C] gives float32 [B, N, width]."""
+    def call(self, pooled: tf.Tensor, seeds: tf.Tensor | None = None) -> tf.Tensor:
+        """[B, N, size, size, C] gives float32 [B, N, width]. Training steps give `seeds` [B, 2]."""
         batch, count, *_, channels = dims(pooled)
         flat = tf.reshape(pooled, [-1, self.pool_size**2 * channels])
         return tf.cast(tf.reshape(self.fc7(self.fc6(flat)), [batch, count, self.width]), tf.float32)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import tensorflow as tf
 
+from ctx_tf.errors import UserError
 from ctx_tf.models.context import Advice, Context, Links, Tensors
 from ctx_tf.models.heads import Predictions
 from ctx_tf.models.proposers import Proposals
@@ -28,21 +29,29 @@ class Regions(NamedTuple):
     """[B, N, F] fc7."""
     image_features: tf.Tensor
     """[B, 1, F] fc7 of the whole image."""
+    logits: tf.Tensor | None = None
+    """The proposer's own class logits, if it has any."""
 
 
 class Scene:
     """Each step of the detector as an attribute that is computed once, when first read.
 
     Args:
-        inputs: "image_size" [B, 2], and any of the pieces "image", "features", "regions" and each
-            context's observations under its name. Missing pieces are computed from earlier ones.
+        inputs: "image_size" [B, 2], a file proposer's "given" boxes, and any of the pieces "image",
+            "features", "proposals", "regions" and each context's observations under its name.
+            Missing pieces are computed from earlier ones.
         added: Boxes to score besides the proposals.
+        seeds: [B, 2] for each image's random draws in a training step. None everywhere else.
     """
 
     def __init__(
-        self, detector: "Detector", inputs: Mapping[str, Any], added: Proposals | None = None
+        self,
+        detector: "Detector",
+        inputs: Mapping[str, Any],
+        added: Proposals | None = None,
+        seeds: tf.Tensor | None = None,
     ) -> None:
-        self.detector, self.inputs, self.added = detector, inputs, added
+        self.detector, self.inputs, self.added, self.seeds = detector, inputs, added, seeds
         self.image_size: tf.Tensor = inputs["image_size"]
         self._pieces = dict(inputs)
 
@@ -52,8 +61,10 @@ class Scene:
             if name == "features":
                 maps = self.detector.trunk(self.inputs["image"])
                 self._pieces[name] = {str(level): x for level, x in enumerate(maps)}
+            elif name == "proposals":
+                self._pieces[name] = _tensors(self.detector.proposer.propose(self))
             elif name == "regions":
-                self._pieces[name] = self._describe_regions()._asdict()
+                self._pieces[name] = _tensors(self._describe_regions())
             else:
                 context = next(c for c in self.detector.contexts if c.name == name)
                 self._pieces[name] = context.observe(self)
@@ -71,24 +82,26 @@ class Scene:
 
     @cached_property
     def proposals(self) -> Proposals:
-        return self.detector.proposer.propose(self)
+        return Proposals(**self.piece("proposals"))
 
     def pool(self, boxes: tf.Tensor) -> tf.Tensor:
         return self.detector.pool(self.pyramid, boxes)
 
     def describe(self, boxes: tf.Tensor) -> tf.Tensor:
         """fc7 [B, N, F] of any boxes."""
-        return self.detector.head(self.pool(boxes))
+        return self.detector.head(self.pool(boxes), self.seeds)
 
     def _describe_regions(self) -> Regions:
-        boxes, valid = self.proposals
+        boxes, valid, logits = self.proposals
         proposed = valid
         if self.added is not None:
             boxes = tf.concat([boxes, self.added.boxes], axis=1)
             proposed = tf.concat([valid, tf.zeros_like(self.added.valid)], axis=1)
             valid = tf.concat([valid, self.added.valid], axis=1)
+            if logits is not None:
+                raise UserError("True boxes cannot be added to another detector's scored boxes.")
         features = self.describe(tf.concat([boxes, box_ops.whole(self.image_size)], axis=1))
-        return Regions(boxes, valid, proposed, features[:, :-1], features[:, -1:])
+        return Regions(boxes, valid, proposed, features[:, :-1], features[:, -1:], logits)
 
     @cached_property
     def regions(self) -> Regions:
@@ -96,8 +109,11 @@ class Scene:
 
     @cached_property
     def first_pass(self) -> Predictions:
-        """The base detector's own predictions, without context."""
-        return self.detector.first_pass(self.regions.features)
+        """The predictions without context: the proposer's if it is a detector, or else our own."""
+        own = self.detector.first_pass(self.regions.features)
+        if self.regions.logits is None:
+            return own
+        return Predictions(self.regions.logits, tf.zeros_like(own.deltas))
 
     def observed(self, context: Context) -> Tensors:
         return self.piece(context.name)
@@ -115,10 +131,11 @@ class Scene:
         advice = self.advice.values()
         joined = [self.regions.features, *(a.features for a in advice if a.features is not None)]
         correction = self.detector.final(tf.concat(joined, axis=-1))
+        moves = 1.0 if self.regions.logits is None else 0.0  # Another detector keeps its boxes.
         offsets = sum(a.logits for a in advice if a.logits is not None)
         return Predictions(
             self.first_pass.logits + correction.logits + offsets,
-            self.first_pass.deltas + correction.deltas,
+            self.first_pass.deltas + correction.deltas * moves,
         )
 
     @cached_property
@@ -132,3 +149,7 @@ class Scene:
             if context.links_objects:
                 return context.link(self, self.found, threshold)
         return Links(tf.zeros_like(self.found.labels) - 1, tf.zeros_like(self.found.scores))
+
+
+def _tensors(record: Proposals | Regions) -> Tensors:
+    return {name: x for name, x in record._asdict().items() if x is not None}

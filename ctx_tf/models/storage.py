@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,11 +18,13 @@ from ctx_tf.data.dataset import Category
 from ctx_tf.errors import UserError
 from ctx_tf.files import write_atomically
 from ctx_tf.layers.base import describe, named_weights, revive
-from ctx_tf.models import local_scene, necks, person  # noqa: F401, a description may name their classes
+from ctx_tf.models import catalogue  # noqa: F401
 from ctx_tf.models.detector import DEFAULT_THRESHOLD, Detector
 
 FORMAT_VERSION = 1
 MODEL_FILE = "model.safetensors"
+PRETRAINED_DIR = Path(__file__).parents[1] / "pretrained"
+"""The model that ships in the package."""
 
 Arrays = dict[str, NDArray]
 
@@ -40,7 +42,8 @@ class Model:
     """Training's record of how the model was made, and how far it got."""
 
 
-def save_model(model: Model, model_dir: Path) -> None:
+def save_model(model: Model, model_dir: Path, left_out: Sequence[str] = ()) -> None:
+    """`left_out` names parts that still have their pretrained weights, which loading fetches."""
     description = {
         "format_version": FORMAT_VERSION,
         "detector": describe(model.detector),
@@ -48,8 +51,10 @@ def save_model(model: Model, model_dir: Path) -> None:
         "roles": model.roles and dataclasses.asdict(model.roles),
         "threshold": model.threshold,
         "run": model.run,
+        "left_out": list(left_out),
     }
-    write_arrays(model_dir / MODEL_FILE, arrays_of(weights_of(model.detector)), description)
+    weights = weights_of(model.detector, set(model.detector.parts()) - set(left_out))
+    write_arrays(model_dir / MODEL_FILE, arrays_of(weights), description)
 
 
 def read_model(model_dir: Path) -> tuple[Arrays, dict[str, Any]]:
@@ -70,7 +75,10 @@ def load_model(model_dir: Path) -> Model:
     arrays, description = read_model(model_dir)
     detector = revive(description["detector"])
     detector.make_weights()
-    assign(weights_of(detector), arrays)
+    left_out = description.get("left_out", [])
+    for name in left_out:
+        detector.parts()[name].load_pretrained()
+    assign(weights_of(detector, set(detector.parts()) - set(left_out)), arrays)
     roles: Any = description["roles"]
     roles = roles and {k: tuple(v) if isinstance(v, list) else v for k, v in roles.items()}
     return Model(

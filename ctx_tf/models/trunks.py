@@ -24,9 +24,6 @@ class Trunk(Part):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**{"name": "trunk", **kwargs})
 
-    def load_pretrained(self) -> None:
-        """Loads the weights that training starts from, if the trunk has any."""
-
     def fold(self) -> None:
         """Prepares the weights for inference. They must not be trained or loaded afterwards."""
 

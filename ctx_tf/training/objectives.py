@@ -10,6 +10,7 @@ from ctx_tf.models.context import Tensors
 from ctx_tf.models.detector import Detector
 from ctx_tf.models.heads import BoxCoder, Predictions
 from ctx_tf.models.local_scene import LocalSceneContext
+from ctx_tf.models.rpn import Rpn
 from ctx_tf.models.scene import Scene
 from ctx_tf.ops import boxes as box_ops
 from ctx_tf.ops import losses
@@ -47,10 +48,11 @@ class ProposalLoss(Objective):
     knee: float = 0.05
 
     def reads(self, detector: Detector) -> Collection[str]:
-        return ["features"]
+        return ["features"] if isinstance(detector.proposer, Rpn) else []
 
     def __call__(self, scene: Scene, truth: Truth, seeds: tf.Tensor) -> Tensors:
         rpn = scene.detector.proposer
+        assert isinstance(rpn, Rpn)
         anchors = tf.concat(rpn.anchors(scene.pyramid, scene.detector.trunk.strides), axis=0)
         matches = match(anchors[None], truth, self.positive_iou, (0, self.negative_iou), True)
         chosen, real = sample(*matches[1:], self.anchors, self.positive_share, seeds)
@@ -121,7 +123,7 @@ class FirstPassLoss(_FastRcnnLoss):
     """The base detector's loss, on a sample of the proposals and the true boxes."""
 
     def reads(self, detector: Detector) -> Collection[str]:
-        return ["features"]
+        return detector.region_reads()
 
     def __call__(self, scene: Scene, truth: Truth, seeds: tf.Tensor) -> Tensors:
         boxes = tf.concat([scene.proposals.boxes, truth.boxes], axis=1)

@@ -75,7 +75,7 @@ class Stepper:
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(variables)
             added = Proposals(truth.boxes, truth.valid) if adds_truth else None
-            scene = Scene(self._detector, widen(batch), added)
+            scene = Scene(self._detector, widen(batch), added, batch["seed"])
             for objective in self._objectives:
                 terms |= objective(scene, truth, batch["seed"])
             terms = {k: tf.reduce_sum(v) / self._schedule.batch_size for k, v in terms.items()}

@@ -144,7 +144,7 @@ def _start(
     elif init_from:
         model.run["reusable"] = start_from(detector, plan, init_from)
     else:
-        detector.trunk.load_pretrained()
+        detector.load_pretrained()
     loop.train.hardware.agree(digest([model.run["config"], model.run["finished"]]))
     if not any("trunk" in planned.parts for planned in plan):
         detector.trunk.fold()

@@ -54,7 +54,9 @@ def assess(
         scene = Scene(detector, batch)
         return _outputs(model, scene), {} if owner is None else _on_true_people(scene, owner)
 
-    reads = {"features"} | ({"image"} & {p for c in detector.contexts for p in c.observes})
+    reads = detector.detection_reads()
+    if owner is not None:
+        reads.append(detector.context(PersonContext).predictor.reads)
     results = feed.map(FrozenPieces(detector, reads, (), cache, exact=True), run, "Scoring")
     found = [to_detections(result, ours) for result, _ in results]
     metrics = outputs.evaluate(
