@@ -10,9 +10,10 @@ import tensorflow as tf
 from ctx_tf.errors import UserError
 from ctx_tf.layers.base import Part, configurable, output_layer
 from ctx_tf.models.heads import BoxHead
+from ctx_tf.models.own_network import OwnNetwork
 from ctx_tf.ops import boxes as box_ops
 from ctx_tf.ops.pooling import crop_and_resize_max
-from ctx_tf.ops.tensors import best, dims, take
+from ctx_tf.ops.tensors import best, dims, in_xla, take
 
 if TYPE_CHECKING:
     from ctx_tf.models.scene import Scene
@@ -50,6 +51,8 @@ class AddOnPredictor(Part):
         person_threshold: Their least score.
         max_refined: The most (person, class) pairs an image that take the second step, likeliest
             first. None refines all.
+        network: Its own trunk and fc layers for the crops, in place of the detector's trunk,
+            `crop_width` and `width`.
     """
 
     def __init__(
@@ -63,6 +66,7 @@ class AddOnPredictor(Part):
         max_people: int = 16,
         person_threshold: float = 0.3,
         max_refined: int | None = 32,
+        network: OwnNetwork | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**{"name": "add_ons", **kwargs})
@@ -71,17 +75,25 @@ class AddOnPredictor(Part):
         self.crop_size, self.crop_width, self.steps = crop_size, crop_width, steps
         self.enlargement, self.zoom, self.width = enlargement, zoom, width
         self.max_people, self.person_threshold = max_people, person_threshold
-        self.max_refined = max_refined
+        self.max_refined, self.network = max_refined, network
+        if network is not None and not crop_size:
+            raise UserError("AddOnPredictor.network needs a crop_size.")
 
     def attach(self, classes: int, pool_size: int) -> None:
         self._classes = classes
-        self.head = BoxHead(self.width, pool_size)
+        self.head = BoxHead(self.width, pool_size) if self.network is None else None
         self.presence = output_layer(classes, "presence", 0.01, _PRESENCE_BIAS)
         self.first = output_layer(4 * classes, "first", 0.001)
         self.second = output_layer(4 * classes, "second", 0.001) if self.steps == 2 else None
         self.reduce = None
-        if self.crop_size and self.crop_width:
+        if self.crop_size and self.crop_width and self.network is None:
             self.reduce = keras.layers.Dense(self.crop_width, name="reduce")
+
+    @property
+    def _fc(self) -> BoxHead:
+        head = self.head if self.network is None else self.network.head
+        assert head is not None
+        return head
 
     @property
     def reads(self) -> str:
@@ -98,8 +110,11 @@ class AddOnPredictor(Part):
         """
         batch, count, _ = dims(people)
         views = box_ops.clip(box_ops.enlarge(people, self.enlargement), scene.image_size)
-        pool = self._crop_pool(scene, views) if self.crop_size else lambda b, _: scene.pool(b)
-        features = self.head(pool(views, tf.broadcast_to(tf.range(count), [batch, count])))
+        pool: Pool = lambda boxes, _: scene.pool(boxes)  # noqa: E731
+        if self.crop_size:
+            pool = self._crop_pool(scene, views, valid)
+        everyone = tf.broadcast_to(tf.range(count), [batch, count])
+        features = self._fc(pool(views, everyone), scene.seeds)
         logits = self.presence(features)
         first = tf.reshape(self.first(features), [batch, count, self._classes, 4])
         first += tf.constant([0, 0, math.log(self.zoom), math.log(self.zoom)])
@@ -113,7 +128,7 @@ class AddOnPredictor(Part):
         person, label = pairs // self._classes, pairs % self._classes
         flat_first = tf.stop_gradient(tf.reshape(first, [batch, every, 4]))
         windows = box_ops.decode(take(flat_first, pairs), take(people, person))
-        deltas = self.second(self.head(pool(windows, person)))
+        deltas = self.second(self._fc(pool(windows, person), scene.seeds))
         deltas = tf.reshape(deltas, [*dims(pairs), self._classes, 4])
         boxes = box_ops.decode(tf.gather(deltas, label, batch_dims=2), windows)
         refined = box_ops.encode(boxes, take(people, person))
@@ -121,14 +136,20 @@ class AddOnPredictor(Part):
         change = tf.matmul(placement, refined - take(flat_first, pairs), transpose_a=True)
         return Guesses(logits, first, tf.reshape(flat_first + change, dims(first)))
 
-    def _crop_pool(self, scene: "Scene", views: tf.Tensor) -> Pool:
+    def _crop_pool(self, scene: "Scene", views: tf.Tensor, valid: tf.Tensor) -> Pool:
         """Runs the trunk on each person's crop, and pools from its last map."""
-        size, trunk = self.crop_size, scene.detector.trunk
+        size, trunk = self.crop_size, (self.network or scene.detector).trunk
         assert size is not None
         crops = crop_and_resize_max(
             [tf.cast(scene.inputs["image"], tf.float32)], [1], views, size, 1
         )
-        maps = trunk(tf.reshape(crops, [-1, size, size, 3]))[-1]
+        crops = tf.reshape(crops, [-1, size, size, 3])
+        if in_xla():
+            maps = trunk(crops)[-1]
+        else:  # Shapes may vary, so padding is skipped. Its rows repeat a real crop's.
+            real = tf.concat([[True], tf.reshape(valid, [-1])[1:]], axis=0)
+            maps = trunk(tf.boolean_mask(crops, real))[-1]
+            maps = tf.gather(maps, tf.cumsum(tf.cast(real, tf.int32)) - 1)
         maps = maps if self.reduce is None else self.reduce(maps)
         maps = tf.reshape(maps, [*dims(views)[:2], *maps.shape[1:]])
 
@@ -137,7 +158,7 @@ class AddOnPredictor(Part):
             origin, side = (tf.tile(x, [1, 1, 2]) for x in (view[..., :2], box_ops.sides(view)))
             in_crop = tf.reshape((boxes - origin) / side * size, [-1, 1, 4])
             own = tf.reshape(take(maps, person), [-1, *maps.shape[2:]])
-            pooled = crop_and_resize_max([own], trunk.strides[-1:], in_crop, self.head.pool_size, 2)
+            pooled = crop_and_resize_max([own], trunk.strides[-1:], in_crop, self._fc.pool_size, 2)
             return tf.reshape(pooled, [*dims(person), *pooled.shape[2:]])
 
         return pool

@@ -1,6 +1,6 @@
 """The one shape that every context has. B images, N regions, K classes."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 import keras
@@ -49,6 +49,9 @@ class Context(Part):
     def parts(self) -> dict[str, keras.Layer]:
         """Its layers, under the names by which stages train them."""
         return {}
+
+    def begin_stage(self, detector: "Detector", learns: Collection[str]) -> None:
+        """Called before the first step of a stage that trains the parts `learns`."""
 
     def observe(self, scene: "Scene") -> Tensors:
         """Everything that it needs from the pixels and feature maps."""

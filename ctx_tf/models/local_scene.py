@@ -1,5 +1,6 @@
 """Local Scene Context (section 5). B images, N regions, T context regions."""
 
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import keras
@@ -8,7 +9,8 @@ import tensorflow as tf
 from ctx_tf.layers import NoisyOr, RelationContext
 from ctx_tf.layers.base import configurable, output_layer
 from ctx_tf.layers.noisy_or import Presence
-from ctx_tf.models.context import Advice, Context
+from ctx_tf.models.context import Advice, Context, Tensors
+from ctx_tf.models.own_network import OwnNetwork
 from ctx_tf.ops import boxes as box_ops
 from ctx_tf.ops.nms import nms
 from ctx_tf.ops.tensors import best, take
@@ -36,6 +38,7 @@ class LocalSceneContext(Context):
         regions: T, besides the whole image. 0 gives the global context baseline.
         nms_iou: Keep the context regions apart by NMS at this IoU. None takes the plain top T.
         scores_only: Act on the class scores alone, and leave the box regressor out of it.
+        network: MIL's own network. None shares the detector's fc7.
     """
 
     def __init__(
@@ -44,11 +47,14 @@ class LocalSceneContext(Context):
         regions: int = 15,
         nms_iou: float | None = None,
         scores_only: bool = False,
+        network: OwnNetwork | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**{"name": "local_scene", **kwargs})
         self.relations, self.regions = relations, regions
-        self.nms_iou, self.scores_only = nms_iou, scores_only
+        self.nms_iou, self.scores_only, self.network = nms_iou, scores_only, network
+        if regions and network is not None:
+            self.observes, self.observers = ("image", "regions"), ("mil", "mil_network")
 
     def attach(self, detector: "Detector") -> None:
         classes = len(detector.classes)
@@ -56,9 +62,23 @@ class LocalSceneContext(Context):
         self.scores = output_layer(1 + classes, "scene_scores") if self.scores_only else None
 
     def parts(self) -> dict[str, keras.Layer]:
-        return {p.name: p for p in (self.mil, self.relations, self.scores) if p is not None}
+        network = self.network if self.observes else None
+        layers = self.mil, network, self.relations, self.scores
+        return {layer.name: layer for layer in layers if layer is not None}
+
+    def begin_stage(self, detector: "Detector", learns: Collection[str]) -> None:
+        if self.network is not None and "mil_network" in {*learns} & {*self.observers}:
+            self.network.copy(detector)
+
+    def observe(self, scene: "Scene") -> Tensors:
+        assert self.mil is not None
+        assert self.network is not None
+        features = self.network.describe(scene.inputs["image"], scene.regions.boxes, scene.seeds)
+        return self.mil(features, scene.regions.proposed)._asdict()
 
     def presence(self, scene: "Scene") -> Presence:
+        if self.observes:
+            return Presence(**scene.observed(self))
         assert self.mil is not None
         return self.mil(scene.regions.features, scene.regions.proposed)
 
@@ -80,7 +100,9 @@ class LocalSceneContext(Context):
         return ContextRegions(*(tf.concat(pair, 1) for pair in zip(image, chosen, strict=True)))
 
     def advise(self, scene: "Scene") -> Advice:
-        context = self.context_regions(scene)
+        return self.advise_from(scene, self.context_regions(scene))
+
+    def advise_from(self, scene: "Scene", context: ContextRegions) -> Advice:
         features = self.relations(scene.regions.boxes, *context)
         named = {"boxes": context.boxes, "valid": context.valid}
         if self.scores is None:

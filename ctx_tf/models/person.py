@@ -1,5 +1,6 @@
 """Person Context (section 4). B images, P people, A add-on classes, D detections."""
 
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 import keras
@@ -42,7 +43,8 @@ class PersonContext(Context):
         super().__init__(**{"name": "person", **kwargs})
         self.predictor, self.heatmaps, self.linker = predictor, heatmaps, linker
         self.observes = ("regions", predictor.reads)
-        self.observers = ("add_ons", "trunk") if predictor.crop_size else ("add_ons",)
+        shares_trunk = predictor.crop_size and predictor.network is None
+        self.observers = ("add_ons", "trunk") if shares_trunk else ("add_ons",)
 
     def attach(self, detector: "Detector") -> None:
         if detector.person is None:
@@ -55,6 +57,10 @@ class PersonContext(Context):
 
     def parts(self) -> dict[str, keras.Layer]:
         return {part.name: part for part in (self.predictor, self.linker) if part is not None}
+
+    def begin_stage(self, detector: "Detector", learns: Collection[str]) -> None:
+        if self.predictor.network is not None and "add_ons" in learns:
+            self.predictor.network.copy(detector)
 
     def kinds(self, labels: tf.Tensor) -> tf.Tensor:
         """[..., A] marks the add-on class of each class index."""

@@ -3,7 +3,7 @@
 B images, N regions, F features. All boxes are in canvas pixels.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -124,11 +124,14 @@ class Scene:
 
     @cached_property
     def predictions(self) -> Predictions:
+        return self.predictions_from(self.advice.values())
+
+    def predictions_from(self, advice: Iterable[Advice]) -> Predictions:
         """The first pass plus a linear correction from fc7 and the contexts' features.
 
         That equals one classifier over the joined features which starts from the first pass.
         """
-        advice = self.advice.values()
+        advice = list(advice)
         joined = [self.regions.features, *(a.features for a in advice if a.features is not None)]
         correction = self.detector.final(tf.concat(joined, axis=-1))
         moves = 1.0 if self.regions.logits is None else 0.0  # Another detector keeps its boxes.

@@ -22,7 +22,7 @@ from ctx_tf.training.feed import Feed
 from ctx_tf.training.folder import RunFolder
 from ctx_tf.training.frozen import FrozenPieces
 from ctx_tf.training.interrupts import stop_requests
-from ctx_tf.training.stages import Schedule
+from ctx_tf.training.stages import Schedule, Stage
 from ctx_tf.training.step import NotFiniteError, Stepper
 from ctx_tf.training.validation import detect
 
@@ -60,10 +60,8 @@ class Loop:
         self.train.hardware.agree(f"{stage.name} {start}")
         if start:
             logger.info("Resuming stage %r at step %d of %d.", stage.name, start, schedule.steps)
-        elif stage.fits_relations and (layer := detector.parts().get("relations")) is not None:
-            layer.centres.assign(
-                fit_clusters(self.train.examples, layer.clusters, stage.flip, seed)
-            )
+        else:
+            self._begin(stage, seed)
 
         iterator = self._inputs(schedule, seed, start)
         checks = range(1, self.validations + 1) if {"first_pass", "final"} & {*stage.learns} else ()
@@ -97,6 +95,14 @@ class Loop:
             if requested.is_set():
                 self.folder.save_checkpoint(stage.name, schedule.steps, stepper.state)
                 raise KeyboardInterrupt
+
+    def _begin(self, stage: Stage, seed: int) -> None:
+        detector = self.model.detector
+        for context in detector.contexts:
+            context.begin_stage(detector, stage.learns)
+        if stage.fits_relations and (layer := detector.parts().get("relations")) is not None:
+            centres = fit_clusters(self.train.examples, layer.clusters, stage.flip, seed)
+            layer.centres.assign(centres)
 
     def _inputs(self, schedule: Schedule, seed: int, start: int) -> Iterator[Any]:
         """The stage's batches from step `start` on, as far precomputed as it allows."""

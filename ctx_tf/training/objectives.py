@@ -172,7 +172,9 @@ class PresenceLoss(Objective):
     """The MIL loss of section 5.1: the negative log likelihood of the classes in the image."""
 
     def reads(self, detector: Detector) -> Collection[str]:
-        return ["regions"] if "mil" in detector.parts() else []
+        if "mil" not in detector.parts():
+            return []
+        return ["local_scene" if detector.context(LocalSceneContext).observes else "regions"]
 
     def depends_on(self, detector: Detector) -> Collection[str]:
         return ["local_scene"]
