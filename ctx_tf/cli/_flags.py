@@ -1,6 +1,7 @@
 """Flags that several commands share."""
 
 import argparse
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ctx_tf.errors import UserError
@@ -17,6 +18,20 @@ def add_data(parser: argparse.ArgumentParser, required: bool = True) -> None:
         help="a dataset folder, an annotation file, a TFRecord glob or tfds:NAME",
     )
     parser.add_argument("--images", help="the folder of the images, where they lie elsewhere")
+
+
+def add_proposals(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--proposals",
+        type=Path,
+        action="append",
+        help="boxes for a FileProposer: a folder of .mat files or a COCO results file (repeatable)",
+    )
+    parser.add_argument(
+        "--box_order",
+        metavar="{xyxy0,xyxy1,yxyx0,yxyx1}",
+        help="of .mat files: the columns, then the number of the first pixel (MCG: yxyx1)",
+    )
 
 
 def add_required_items(parser: argparse.ArgumentParser) -> None:

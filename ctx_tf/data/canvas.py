@@ -1,9 +1,11 @@
 """The few fixed canvases that images are resized and padded to, so that shapes stay static."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ctx_tf.errors import UserError
 
@@ -43,3 +45,13 @@ class Canvases:
         resized = xp.maximum(xp.floor(size * xp.amax(scales) + 0.5), xp.ones_like(size))
         canvas = xp.take(shapes, xp.argmax(scales), axis=0)
         return Fit(xp.asarray(canvas, "int32"), xp.asarray(resized, "int32"))
+
+
+def resized_boxes(
+    boxes: NDArray[Any], original: Sequence[int], size: Sequence[int], flipped: bool = False
+) -> NDArray[np.float64]:
+    """Boxes [N, 4] after their image is resized from one (height, width) to another."""
+    boxes = boxes * np.tile([size[1] / original[1], size[0] / original[0]], 2)
+    if flipped:
+        boxes = boxes[:, [2, 1, 0, 3]] * [-1, 1, -1, 1] + [size[1], 0, size[1], 0]
+    return boxes

@@ -27,6 +27,17 @@ class Category:
 
 
 @dataclass(frozen=True, eq=False)
+class Proposed:
+    """An image's N candidate boxes from a file, best first."""
+
+    boxes: NDArray[Any]
+    """[N, 4] as (x1, y1, x2, y2) in the upright image's pixels. Whole numbers may be uint16."""
+    labels: NDArray[np.int32] | None = None
+    """[N] class indices, where the boxes are a detector's."""
+    scores: NDArray[np.float32] | None = None
+
+
+@dataclass(frozen=True, eq=False)
 class Example:
     """One image and its objects, in the pixels of the upright image."""
 
@@ -48,6 +59,7 @@ class Example:
     """For each object a list of flat polygons, a COCO RLE dict, or None."""
     owners: NDArray[np.int32] | None = None
     """[G] index of the object that each is attached to, or NO_OWNER. None where not labelled."""
+    proposals: Proposed | None = None
 
 
 @dataclass(frozen=True, eq=False)

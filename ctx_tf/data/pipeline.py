@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from ctx_tf.data.canvas import Canvases
+from ctx_tf.data.canvas import Canvases, resized_boxes
 from ctx_tf.data.dataset import NO_OWNER, Example
 from ctx_tf.data.images import read_image
 from ctx_tf.ops.images import place
@@ -80,9 +80,7 @@ def view_pixels(example: Example, flipped: bool, canvases: Canvases) -> NDArray[
 def view_labels(example: Example, flipped: bool, canvases: Canvases, rows: int) -> dict[str, Any]:
     """The image's sizes, and its ground truth on the canvas padded to `rows` objects."""
     size = canvases.fit(example.height, example.width).size
-    boxes = example.boxes * np.tile([size[1] / example.width, size[0] / example.height], 2)
-    if flipped:
-        boxes = boxes[:, [2, 1, 0, 3]] * [-1, 1, -1, 1] + [size[1], 0, size[1], 0]
+    boxes = resized_boxes(example.boxes, (example.height, example.width), size, flipped)
     owners = np.full(len(boxes), NO_OWNER) if example.owners is None else example.owners
 
     def padded(values: NDArray, dtype: type, fill: int = 0) -> NDArray:

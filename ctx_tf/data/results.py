@@ -3,7 +3,7 @@
 import json
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -18,12 +18,19 @@ from ctx_tf.errors import UserError
 logger = logging.getLogger(__name__)
 
 Row = dict[str, Any]
+ImageKey = tuple[str, str]
+"""A row's image id and file name, which may be empty."""
 
 
 def to_xywh(boxes: NDArray[np.floating]) -> NDArray[np.float64]:
     """[N, 4] corners as COCO's (x, y, width, height)."""
     corners = np.asarray(boxes, np.float64).reshape(-1, 4)
     return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
+
+
+def to_corners(boxes: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The inverse of `to_xywh`."""
+    return np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])
 
 
 def first_row_ids(detections: Sequence[Detections]) -> list[int]:
@@ -63,9 +70,9 @@ def read_results(
     A row's `file_name` and `category`, where it has them, outrank its ids, which another tool
     may have counted in its own way.
     """
-    rows, numbers = _load(Path(path))
+    rows, numbers = load_rows(Path(path), {})
     images = _image_of_each(rows, examples, path)
-    classes = _category_of_each(rows, categories, path)
+    classes = category_of_each(rows, categories, path)
     kept: list[dict[int, Category]] = [{} for _ in examples]
     for r in np.argsort(-numbers[:, 4], kind="stable").tolist():
         if category := classes[r]:
@@ -75,7 +82,7 @@ def read_results(
     ]
 
 
-def _load(path: Path) -> tuple[list[Row], NDArray[np.float64]]:
+def load_rows(path: Path, defaults: Row) -> tuple[list[Row], NDArray[np.float64]]:
     """The rows, and for each its x, y, width, height, score and attachment score."""
     try:
         rows = json.loads(path.read_bytes())
@@ -89,10 +96,12 @@ def _load(path: Path) -> tuple[list[Row], NDArray[np.float64]]:
     numbers = np.zeros((len(rows), 6))
     for r, row in enumerate(rows):
         try:
+            for field, value in defaults.items():
+                row.setdefault(field, value)
             x, y, width, height = row["bbox"]
             numbers[r] = x, y, width, height, row["score"], row.get("attachment_score") or 0
             complete = "image_id" in row and "category_id" in row
-        except (KeyError, TypeError, ValueError):
+        except (AttributeError, KeyError, TypeError, ValueError):
             complete = False
         if not complete:
             raise UserError(f"Row {r + 1} of {path} needs {wanted}, but is {row!r:.200}.")
@@ -104,32 +113,42 @@ def _load(path: Path) -> tuple[list[Row], NDArray[np.float64]]:
     return rows, numbers
 
 
-def _image_of_each(rows: list[Row], examples: Sequence[Example], path: Path | str) -> list[int]:
-    by_id = {_key(example.id): i for i, example in enumerate(examples)}
-    by_name = defaultdict(list)
-    for i, example in enumerate(examples):
-        by_name[_base_name(example.file_name)].append(i)
+def image_key(row: Row) -> ImageKey:
+    return _key(row["image_id"]), str(row.get("file_name") or "")
 
-    def find(image_id: str, file_name: str) -> int | None:
+
+def images_meant(
+    keys: Iterable[ImageKey], examples: Sequence[Example]
+) -> Mapping[ImageKey, list[Example]]:
+    """For each key the examples that fit it best, if any do."""
+    by_id, by_name = defaultdict(list), defaultdict(list)
+    for example in examples:
+        by_id[_key(example.id)].append(example)
+        by_name[_base_name(example.file_name)].append(example)
+
+    def find(image_id: str, file_name: str) -> list[Example]:
         if not file_name:
-            return by_id.get(image_id)
+            return by_id[image_id]
         alike = by_name[_base_name(file_name)]
-        alike = [i for i in alike if examples[i].file_name == file_name] or alike
-        if len(alike) > 1:
-            alike = [i for i in alike if i == by_id.get(image_id)]
-        return alike[0] if alike else None
+        alike = [e for e in alike if e.file_name == file_name] or alike
+        return [e for e in alike if _key(e.id) == image_id] or alike
 
-    keys = [(_key(row["image_id"]), str(row.get("file_name") or "")) for row in rows]
-    images = {key: find(*key) for key in dict.fromkeys(keys)}
-    if unknown := [name or image_id for (image_id, name), i in images.items() if i is None]:
+    return {key: find(*key) for key in dict.fromkeys(keys)}
+
+
+def _image_of_each(rows: list[Row], examples: Sequence[Example], path: Path | str) -> list[int]:
+    keys = [image_key(row) for row in rows]
+    images = images_meant(keys, examples)
+    if unknown := [name or image_id for (image_id, name), own in images.items() if len(own) != 1]:
         raise UserError(
             f"{path} has detections for {len(unknown)} image(s) that the data lacks: "
             f"{_some(unknown)}. Check that the results are for this dataset and split."
         )
-    return [image for key in keys if (image := images[key]) is not None]
+    places = {example: i for i, example in enumerate(examples)}
+    return [places[images[key][0]] for key in keys]
 
 
-def _category_of_each(
+def category_of_each(
     rows: list[Row], categories: Sequence[Category], path: Path | str
 ) -> list[Category | None]:
     """None for a row that names a class which the data lacks."""
@@ -161,7 +180,7 @@ def _detections(
         [places.get(_key(row.get("attached_to")), NO_OWNER) for row in rows], np.int32
     )
     return Detections(
-        boxes=np.hstack([numbers[:, :2], numbers[:, :2] + numbers[:, 2:4]]),
+        boxes=to_corners(numbers[:, :4]),
         scores=numbers[:, 4],
         category_ids=[category.id for category in categories],
         names=[category.name for category in categories],
