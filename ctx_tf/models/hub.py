@@ -19,7 +19,7 @@ def read_weights(source: str) -> dict[str, NDArray]:
     try:
         return safetensors.numpy.load_file(Path(path).expanduser())
     except (OSError, safetensors.SafetensorError) as error:
-        raise UserError(f"Cannot read the trunk's weights from {path}: {error}") from error
+        raise UserError(f"Cannot read pretrained weights from {path}: {error}") from error
 
 
 def _download(source: str) -> str:
@@ -33,7 +33,7 @@ def _download(source: str) -> str:
         return str(fetch())
     except Exception as error:  # The hub client raises its own, HTTP and OS errors alike.
         raise UserError(
-            f"Cannot download the trunk's weights {source!r} from the Hugging Face hub:"
-            f" {str(error).strip().splitlines()[0]}\nCheck the name and the connection, or set the"
-            " trunk's `pretrained` to a local .safetensors file."
+            f"Cannot download the weights {source!r} from the Hugging Face hub:"
+            f" {str(error).strip().splitlines()[0]}\nCheck the name and the connection, or set"
+            " that part's `pretrained` to a local .safetensors file."
         ) from error
