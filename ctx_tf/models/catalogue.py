@@ -3,6 +3,7 @@
 from ctx_tf.models import (
     classic_heads,
     classic_trunks,
+    detr,
     local_scene,
     necks,
     neighbourhood,
@@ -14,6 +15,7 @@ from ctx_tf.models import (
 __all__ = [
     "classic_heads",
     "classic_trunks",
+    "detr",
     "local_scene",
     "necks",
     "neighbourhood",
