@@ -25,6 +25,12 @@ def shipped_folder() -> Path:
     return package / "gin_files" if (package / "gin_files").is_dir() else package.parent / "gin"
 
 
+def shipped_files() -> list[str]:
+    """Every shipped gin file, by the name that `--gin_file` takes."""
+    folder = shipped_folder()
+    return sorted(f"gin/{path.relative_to(folder).as_posix()}" for path in folder.rglob("*.gin"))
+
+
 def _locate(name: str) -> Path:
     path = Path(name)
     return (
@@ -46,9 +52,7 @@ def parse_config(files: Sequence[str], bindings: Sequence[str] = ()) -> None:
     gin.clear_config()
     for name in files:
         if not _locate(name).is_file():
-            shipped = ", ".join(
-                f"gin/{path.name}" for path in sorted(shipped_folder().glob("*.gin"))
-            )
+            shipped = ", ".join(shipped_files())
             raise UserError(f"There is no gin file {name}. These ship with ctx_tf: {shipped}.")
     try:
         for name in files:
