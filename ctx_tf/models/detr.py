@@ -17,7 +17,16 @@ if TYPE_CHECKING:
     from ctx_tf.models.detector import Detector
     from ctx_tf.models.scene import Scene
 
-_COCO_NAMES = ["", "person", "bicycle", "car", "motorcycle", "airplane", "bus", "train", "truck", "boat", "traffic light", "fire hydrant", "", "stop sign", "parking meter", "bench", "bird", "cat", "dog", "horse", "sheep", "cow", "elephant", "bear", "zebra", "giraffe", "", "backpack", "umbrella", "", "", "handbag", "tie", "suitcase", "frisbee", "skis", "snowboard", "sports ball", "kite", "baseball bat", "baseball glove", "skateboard", "surfboard", "tennis racket", "bottle", "", "wine glass", "cup", "fork", "knife", "spoon", "bowl", "banana", "apple", "sandwich", "orange", "broccoli", "carrot", "hot dog", "pizza", "donut", "cake", "chair", "couch", "potted plant", "bed", "", "dining table", "", "", "toilet", "", "tv", "laptop", "mouse", "remote", "keyboard", "cell phone", "microwave", "oven", "toaster", "sink", "refrigerator", "", "book", "clock", "vase", "scissors", "teddy bear", "hair drier", "toothbrush"]
+_COCO_NAMES = (  # noqa: SIM905
+    ",person,bicycle,car,motorcycle,airplane,bus,train,truck,boat,traffic light,fire hydrant,,"
+    "stop sign,parking meter,bench,bird,cat,dog,horse,sheep,cow,elephant,bear,zebra,giraffe,,"
+    "backpack,umbrella,,,handbag,tie,suitcase,frisbee,skis,snowboard,sports ball,kite,"
+    "baseball bat,baseball glove,skateboard,surfboard,tennis racket,bottle,,wine glass,cup,fork,"
+    "knife,spoon,bowl,banana,apple,sandwich,orange,broccoli,carrot,hot dog,pizza,donut,cake,"
+    "chair,couch,potted plant,bed,,dining table,,,toilet,,tv,laptop,mouse,remote,keyboard,"
+    "cell phone,microwave,oven,toaster,sink,refrigerator,,book,clock,vase,scissors,teddy bear,"
+    "hair drier,toothbrush"
+).split(",")
 """By COCO's ids, some of which are unused."""
 _OUTPUTS = len(_COCO_NAMES) + 1
 """The last is "no object"."""
@@ -81,8 +90,8 @@ class Detr(Proposer):
             ids = {name.casefold(): i for i, name in enumerate(detector.classes)}
         if unknown := [name for name in detector.classes if name.casefold() not in ids]:
             raise UserError(
-                f"DETR knows COCO's 80 classes, and not: {', '.join(unknown[:8])}. For other classes,"
-                " train gin/full.gin."
+                f"DETR knows COCO's 80 classes, and not: {', '.join(unknown[:8])}. For other"
+                " classes, train gin/full.gin."
             )
         self._columns = tuple(ids[name.casefold()] for name in detector.classes)
 
@@ -108,7 +117,7 @@ class Detr(Proposer):
         return Proposals(corners, tf.ones_like(corners[..., 0], tf.bool), logits)
 
     def _encode(self, maps: tf.Tensor, image_size: tf.Tensor, stride: int) -> Tokens:
-        """Cells that lie wholly on the canvas's padding are masked, and have no say in positions."""
+        """Cells wholly on the canvas's padding are masked, and have no say in positions."""
         batch, rows, columns, channels = dims(maps)
         extent = -(-image_size // stride)
         in_rows, in_columns = (

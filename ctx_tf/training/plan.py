@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from ctx_tf.errors import UserError
 from ctx_tf.layers.base import describe
 from ctx_tf.models.detector import Detector
-from ctx_tf.training.digests import digest
+from ctx_tf.training.digests import digest, label_arrays, proposed_arrays
 from ctx_tf.training.feed import Feed
 from ctx_tf.training.stages import Schedule, Stage
 
-_BASE_PARTS = ("trunk", "neck", "proposer", "head", "first_pass")
+BASE_PARTS = ("trunk", "neck", "proposer", "head", "first_pass")
 
 
 class Planned(NamedTuple):
@@ -22,9 +22,14 @@ class Planned(NamedTuple):
 
 
 def describe_data(detector: Detector, feed: Feed) -> str:
-    """A digest of the classes, pixels and boxes. Links count only for the stages that use them."""
-    boxes = [(e.boxes, e.labels, e.crowd) for e in feed.examples]
-    return digest([detector.classes, feed.digests, boxes])
+    """A digest of the classes, pixels, boxes and any proposals from files.
+
+    Links count only for the stages that use them.
+    """
+    data = [detector.classes, feed.digests, label_arrays(feed.examples)]
+    if detector.takes_boxes:
+        data.append([e.proposals and proposed_arrays(e.proposals) for e in feed.examples])
+    return digest(data)
 
 
 def describe_stage(schedule: Schedule) -> dict[str, Any]:
@@ -49,7 +54,7 @@ def plan_stages(
         learns = tuple(name for name in stage.learns if name in parts)
         if not (objectives and learns):
             continue
-        names = {*_BASE_PARTS, *learns, *(n for o in objectives for n in o.depends_on(detector))}
+        names = {*BASE_PARTS, *learns, *(n for o in objectives for n in o.depends_on(detector))}
         names |= {part for name in names & set(contexts) for part in contexts[name].parts()}
         layers = {**parts, **contexts, "coder": detector.coder}
         settings = {n: _settings(layers[n]) for n in (*names, "coder") if n in layers}

@@ -13,7 +13,7 @@ from ctx_tf.errors import UserError
 from ctx_tf.models import storage
 from ctx_tf.models.detector import Detector
 from ctx_tf.training.folder import stage_file
-from ctx_tf.training.plan import Planned
+from ctx_tf.training.plan import BASE_PARTS, Planned
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +39,12 @@ def start_from(detector: Detector, plan: Sequence[Planned], source: Path) -> lis
         p.key for p in plan if p.key in run["finished"] and stage_file(source, p.key).exists()
     ]
     trained = {part for key in run["finished"] for part in run["parts"][key]} if reusable else set()
+    restored = {part for key in reusable for part in run["parts"][key]}
+    if run.get("init_from") and (trained - restored) & set(BASE_PARTS):
+        raise UserError(
+            f"{source} has trained the detector further than this run should start from. Use"
+            f" --init_from={run['init_from']}, as it did."
+        )
     weights = storage.weights_of(detector, set(detector.parts()) - trained)
     theirs = description["detector"]["settings"]
     taken = {
@@ -67,11 +73,14 @@ def _copy(
 ) -> bool:
     if name not in arrays:
         return False
-    value: NDArray | None = arrays[name]
-    layer = name.rpartition("/")[0]
+    saved, layer = arrays[name], name.rpartition("/")[0]
+    if _ROWS_BY_CLASS.get(layer) == "boxes":  # The same boxes, under this config's scales.
+        ratio = np.divide(ours.coder.scales, theirs["coder"]["settings"]["scales"], dtype="float32")
+        saved = saved * np.tile(ratio, saved.shape[-1] // 4)
+    value: NDArray | None = saved
     if names := _output_names(layer, ours.settings()):
         their_names = _output_names(layer, theirs) or []
-        value = _by_name(weight.numpy(), names, arrays[name], their_names)
+        value = _by_name(weight.numpy(), names, saved, their_names)
     if value is None or value.shape != tuple(weight.shape):
         return False
     weight.assign(value)
