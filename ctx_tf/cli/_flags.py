@@ -1,6 +1,7 @@
 """Flags that several commands share."""
 
 import argparse
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -8,6 +9,8 @@ from ctx_tf.errors import UserError
 
 if TYPE_CHECKING:
     from ctx_tf.data.attachments import Roles
+    from ctx_tf.data.dataset import Category, Example
+    from ctx_tf.models.proposers import Proposer
     from ctx_tf.models.storage import Model
 
 
@@ -31,6 +34,41 @@ def add_proposals(parser: argparse.ArgumentParser) -> None:
         "--box_order",
         metavar="{xyxy0,xyxy1,yxyx0,yxyx1}",
         help="of .mat files: the columns, then the number of the first pixel (MCG: yxyx1)",
+    )
+
+
+def proposals_for(
+    args: argparse.Namespace,
+    proposer: "Proposer | None",
+    examples: "Sequence[Example]",
+    categories: "Sequence[Category]",
+    splits: "Mapping[str, Sequence[Example]] | None" = None,
+) -> "Sequence[Example]":
+    """The examples with the boxes of --proposals, which a FileProposer needs and no other takes."""
+    from ctx_tf.data.proposals import with_proposals
+    from ctx_tf.models.proposers import FileProposer
+
+    if not isinstance(proposer, FileProposer):
+        if args.proposals or args.box_order:
+            raise UserError(
+                "This model makes its own proposals. --proposals and --box_order are for one with"
+                " `Detector.proposer = @FileProposer()`."
+            )
+        return examples
+    if not args.proposals:
+        kinds = "" if proposer.scored else "a folder of .mat files or "
+        raise UserError(
+            f"This model takes its boxes from files. Pass {kinds}a COCO results file as"
+            " --proposals."
+        )
+    return with_proposals(
+        examples,
+        args.proposals,
+        categories,
+        scored=proposer.scored,
+        box_order=args.box_order,
+        count=proposer.count,
+        splits=splits,
     )
 
 

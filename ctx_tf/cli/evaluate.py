@@ -23,6 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--split", help="default: val, or the images that training held out of an unsplit dataset"
     )
+    parser.add_argument(
+        "--subset", type=_flags.count, help="score this many images, the same for every model"
+    )
+    _flags.add_proposals(parser)
+    parser.add_argument(
+        "--true_boxes", action="store_true", help="add the labelled boxes to the proposals"
+    )
     parser.add_argument("--output_dir", type=Path, help="default: runs/evaluation")
     parser.add_argument(
         "--max_detections", type=_flags.count, help="an image (default: the model's, or 100)"
@@ -34,29 +41,48 @@ def run(args: argparse.Namespace) -> None:
     from ctx_tf.data.readers import read_dataset
     from ctx_tf.evaluation import outputs
 
+    if args.results and (args.proposals or args.box_order or args.true_boxes):
+        raise UserError("--proposals, --box_order and --true_boxes go with --model_dir.")
     output_dir = args.output_dir or Path("runs", "evaluation")
-    written = {(output_dir / name).resolve() for name in (outputs.DETECTIONS, outputs.DATASET)}
-    for given in filter(None, (args.results, args.data)):
-        if Path(given).resolve() in written:
-            raise UserError(f"Scoring would overwrite {given}. Choose another --output_dir.")
+    _refuse_overwriting(args, output_dir, outputs.DETECTIONS, outputs.DATASET)
     dataset = read_dataset(args.data, args.images)
     examples, found, metrics = (_score_results if args.results else _score_model)(args, dataset)
     outputs.write_evaluation(output_dir, dataset.categories, examples, found, metrics)
-    print(outputs.summary(metrics))
-    print(f"Written to {output_dir}")
+    if _has_labels(examples):
+        print(outputs.summary(metrics))
+        print(f"Written to {output_dir}")
+    else:
+        _refuse_overwriting(args, output_dir, outputs.SUBMISSION)
+        path = output_dir / outputs.SUBMISSION
+        outputs.write_submission(path, dataset.categories, examples, found)
+        print(f"These {len(examples)} images have no labels, so nothing is scored.")
+        print(f"The results for an evaluation server are in {path}")
+
+
+def _refuse_overwriting(args: argparse.Namespace, output_dir: Path, *names: str) -> None:
+    written = {(output_dir / name).resolve() for name in names}
+    for given in filter(None, (args.results, args.data, *(args.proposals or ()))):
+        if Path(given).resolve() in written:
+            raise UserError(f"Scoring would overwrite {given}. Choose another --output_dir.")
+
+
+def _has_labels(examples: Sequence["Example"]) -> bool:
+    return any(len(example.labels) for example in examples)
 
 
 def _score_results(args: argparse.Namespace, dataset: "Dataset") -> Scored:
     from ctx_tf.data.attachments import choose_roles
     from ctx_tf.data.results import read_results
-    from ctx_tf.data.splits import select_split
+    from ctx_tf.data.splits import select_split, subset
     from ctx_tf.evaluation.outputs import evaluate
 
-    categories, examples = dataset.categories, select_split(dataset, args.split)
-    found, settings = read_results(args.results, categories, examples), dict[str, Any]()
+    categories, split = dataset.categories, select_split(dataset, args.split)
+    by_image = dict(zip(split, read_results(args.results, categories, split), strict=True))
+    examples = subset(split, args.subset)
+    found, settings = [by_image[example] for example in examples], dict[str, Any]()
     if args.max_detections:
         settings["max_detections"] = args.max_detections
-    if args.required_items:
+    if args.required_items and _has_labels(examples):
         settings["roles"] = choose_roles(categories, examples, required_items=args.required_items)
     return examples, found, evaluate(categories, examples, found, **settings)
 
@@ -66,12 +92,12 @@ def _score_model(args: argparse.Namespace, dataset: "Dataset") -> Scored:
 
     from ctx_tf.data.canvas import Canvases
     from ctx_tf.data.images import verify_images
-    from ctx_tf.data.splits import select_split, with_validation
+    from ctx_tf.data.splits import select_split, subset, with_validation
     from ctx_tf.serving.predictor import load_for_inference
     from ctx_tf.training.digests import labels_digest
     from ctx_tf.training.feed import Feed
     from ctx_tf.training.hardware import choose_hardware
-    from ctx_tf.training.validation import assess
+    from ctx_tf.training.validation import assess, renumbered
 
     hardware = choose_hardware(mixed_precision=False)
     with hardware.strategy.scope():
@@ -80,7 +106,13 @@ def _score_model(args: argparse.Namespace, dataset: "Dataset") -> Scored:
     if args.max_detections:
         model.detector.selection.max_detections = args.max_detections
     trained_on = labels_digest(dataset.splits.get("train", ())) == model.run["train_split"]
-    examples = select_split(with_validation(dataset) if trained_on else dataset, args.split)
+    split = select_split(with_validation(dataset) if trained_on else dataset, args.split)
+    chosen, ours = subset(split, args.subset), renumbered(model.categories, dataset.categories)
+    if not _has_labels(chosen):
+        if args.true_boxes:
+            raise UserError("--true_boxes needs labels, and these images have none.")
+        model.roles = None  # Every alarm would count as false.
+    examples = _flags.proposals_for(args, model.detector.proposer, chosen, ours, dataset.splits)
     verify_images(examples)
     feed = Feed(examples, Canvases(model.detector.canvases), hardware)
-    return examples, *assess(model, dataset.categories, feed)
+    return examples, *assess(model, dataset.categories, feed, true_boxes=args.true_boxes)

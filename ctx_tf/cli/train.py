@@ -4,12 +4,15 @@ import argparse
 import logging
 import re
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ctx_tf.cli import _flags, _quiet
 
 if TYPE_CHECKING:
+    from ctx_tf.data.dataset import Dataset
+    from ctx_tf.models.proposers import FileProposer
     from ctx_tf.training.trainer import Result
 
 logger = logging.getLogger(__name__)
@@ -24,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--gin_params", action="append", default=[], help="a binding, applied last")
     _flags.add_data(parser, required=False)
+    _flags.add_proposals(parser)
     parser.add_argument("--model_dir", type=Path, help="default: runs/<gin>-<dataset>")
     parser.add_argument("--init_from", type=Path, help="a model folder to start from")
 
@@ -45,11 +49,35 @@ def run(args: argparse.Namespace) -> None:
         dataset = generate_scenes()
     name = "-".join([*(Path(file).stem for file in args.gin_file), dataset.name])
     model_dir = args.model_dir or Path("runs", re.sub(r"[^\w.-]+", "_", name))
-    result = train(dataset, model_dir, args.init_from)
+    result = train(_with_proposals(args, dataset), model_dir, args.init_from)
     if result.is_chief:
         _draw_samples(result, model_dir / "samples.jpg")
         print(summary(result.metrics))
         print(_next_commands(args, model_dir, result))
+
+
+def _with_proposals(args: argparse.Namespace, dataset: "Dataset") -> "Dataset":
+    """A test split beside the others is not used, and needs none."""
+    splits = dataset.splits
+    used = [e for name in splits if name != "test" or len(splits) == 1 for e in splits[name]]
+    given = _flags.proposals_for(args, _file_proposer(), used, dataset.categories, splits)
+    changed = dict(zip(used, given, strict=True))
+    return replace(
+        dataset, splits={name: tuple(changed.get(e, e) for e in splits[name]) for name in splits}
+    )
+
+
+def _file_proposer() -> "FileProposer | None":
+    """The config's, if it has one. No other part may be built before the hardware is chosen."""
+    import gin
+
+    from ctx_tf.models.proposers import FileProposer
+
+    bound = gin.get_bindings("Detector", resolve_references=False).get("proposer")
+    is_reference = isinstance(bound, gin.config.ConfigurableReference)
+    if is_reference and bound.configurable.wrapped is FileProposer:
+        return bound.scoped_configurable_fn()
+    return None
 
 
 def _draw_samples(result: "Result", path: Path) -> None:
@@ -73,8 +101,10 @@ def _next_commands(args: argparse.Namespace, model_dir: Path, result: "Result") 
         (model_dir / "scenes").mkdir(exist_ok=True)
         for example in result.examples[:_DRAWN]:
             (model_dir / "scenes" / example.file_name).write_bytes(example.source.read_bytes())
+    given = ["--proposals=THEIR_BOXES"] if args.proposals else []
+    given += [f"--box_order={args.box_order}"] if args.box_order else []
     commands = [
-        f"predict --model_dir={folder} --images={images}",
+        " ".join([f"predict --model_dir={folder} --images={images}", *given]),
         f"export --model_dir={folder} --export_dir={folder}/export",
         *own_data,
     ]

@@ -37,7 +37,7 @@ def hold_out(
     The choice rests on the seed and the bare file names. Roboflow's augmented copies of one photo
     stay on one side.
     """
-    names = [re.split(r"[\\/]", example.file_name)[-1] for example in examples]
+    names = list(map(_bare_name, examples))
     photos = [
         _ROBOFLOW_COPY.sub("", name) if _ROBOFLOW_COPY.search(name) else f"{name}:{example.id}"
         for name, example in zip(names, examples, strict=True)
@@ -45,7 +45,7 @@ def hold_out(
     if len(set(photos)) < 2:
         photos = [str(index) for index in range(len(examples))]
     sizes = Counter(photos)
-    order = sorted(sizes, key=lambda photo: hashlib.sha256(ascii((seed, photo)).encode()).digest())
+    order = sorted(sizes, key=lambda photo: _lot(seed, photo))
     wanted = max(1, round(share * len(examples))) if share > 0 else 0
     held = set()
     for photo in order[:-1]:
@@ -57,6 +57,24 @@ def hold_out(
         tuple(example for example, photo in pairs if photo not in held),
         tuple(example for example, photo in pairs if photo in held),
     )
+
+
+def subset(examples: Sequence[Example], count: int | None) -> tuple[Example, ...]:
+    """A seeded choice by bare file name, or all for None. A smaller one lies in a larger."""
+    if count is None:
+        return tuple(examples)
+    if count > len(examples):
+        raise UserError(f"--subset={count} is more than the split's {len(examples)} images.")
+    order = sorted(examples, key=lambda e: (_lot("subset", _bare_name(e)), e.file_name, str(e.id)))
+    return tuple(order[:count])
+
+
+def _bare_name(example: Example) -> str:
+    return re.split(r"[\\/]", example.file_name)[-1]
+
+
+def _lot(seed: int | str, name: str) -> bytes:
+    return hashlib.sha256(ascii((seed, name)).encode()).digest()
 
 
 def with_validation(dataset: Dataset) -> Dataset:

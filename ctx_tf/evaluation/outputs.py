@@ -11,16 +11,18 @@ from ctx_tf.data.attachments import Roles, attach
 from ctx_tf.data.coco_writer import to_coco
 from ctx_tf.data.dataset import Category, Example
 from ctx_tf.data.detections import Detections
-from ctx_tf.data.results import to_rows
+from ctx_tf.data.results import to_rows, to_xywh
 from ctx_tf.evaluation.coco import score
 from ctx_tf.evaluation.person import person_scores
 from ctx_tf.evaluation.statistics import Share
+from ctx_tf.files import write_atomically
 
 logger = logging.getLogger(__name__)
 
 METRICS, DETECTIONS, DATASET = "metrics.json", "detections.json", "dataset.json"
 IMAGE_PATHS = "image_paths.json"
 """For each image of dataset.json its file, or null where it is not a file of its own."""
+SUBMISSION = "results.json"
 
 
 def evaluate(
@@ -75,6 +77,28 @@ def write_evaluation(
     (folder / METRICS).write_text(json.dumps(metrics, indent=2) + "\n")
 
 
+def write_submission(
+    path: Path,
+    categories: Sequence[Category],
+    examples: Sequence[Example],
+    detections: Sequence[Detections],
+) -> None:
+    """Writes results for COCO's evaluation server: its four fields, and only the data's classes."""
+    known = {category.id for category in categories}
+    rows = [
+        {"image_id": example.id, "category_id": id_, "bbox": box, "score": round(value, 6)}
+        for example, found in zip(examples, detections, strict=True)
+        for id_, box, value in zip(
+            found.category_ids,
+            to_xywh(found.boxes).round(2).tolist(),
+            found.scores.tolist(),
+            strict=True,
+        )
+        if id_ in known
+    ]
+    write_atomically(path, json.dumps(rows, separators=(",", ":")).encode())
+
+
 def summary(metrics: dict[str, Any]) -> str:
     """A few lines for the terminal, in percent."""
 
@@ -83,6 +107,11 @@ def summary(metrics: dict[str, Any]) -> str:
 
     keys = "AP", "AP50", "AP75", "APs", "APm", "APl", "AP50s"
     lines = [line(f"{metrics['images']} images", metrics, *keys)]
+    if metrics.get("true_boxes"):
+        lines.append("The true boxes were added to the proposals, which flatters these scores.")
+    if "proposals" in metrics:
+        recalls = "R50", "R50s", "R50m", "R50l", "AR"
+        lines.append(line("Proposal recall", metrics["proposals"], *recalls))
     if "add_ons" in metrics:
         lines.append(line("Add-ons", metrics["add_ons"], "AP", "AP50"))
         lines.append(line("Attached add-ons", metrics["attached_add_ons"], "AP", "AP50"))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ctx_tf.data.dataset import Example
+from ctx_tf.data.dataset import Example, Proposed
 
 
 def digest(value: Any) -> str:
@@ -29,4 +29,12 @@ def image_digests(examples: Sequence[Example]) -> list[str]:
 
 
 def labels_digest(examples: Sequence[Example]) -> str:
-    return digest([(example.boxes, example.labels, example.crowd) for example in examples])
+    return digest(label_arrays(examples))
+
+
+def label_arrays(examples: Sequence[Example]) -> list[Any]:
+    return [(example.boxes, example.labels, example.crowd) for example in examples]
+
+
+def proposed_arrays(proposed: Proposed) -> list[Any]:
+    return [proposed.boxes, proposed.labels, proposed.scores]

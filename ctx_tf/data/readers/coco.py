@@ -91,7 +91,7 @@ def _has_coco_key(file: Path) -> bool:
 
 def _read_file(source: Source, file: Path, notes: Notes) -> tuple[Part, list[str]]:
     """A file's content, and its images' splits where each image has a `split` field."""
-    content = _load(file)
+    content = _load(file, source.is_lone)
     with _blaming(file, "a category"):
         categories = [
             Category(_id(c["id"]), clean_name(c["name"]), clean_name(c.get("supercategory")))
@@ -122,11 +122,13 @@ def _read_file(source: Source, file: Path, notes: Notes) -> tuple[Part, list[str
     return part, splits if all(s in ("train", "val", "test") for s in splits) else []
 
 
-def _load(file: Path) -> _Row:
+def _load(file: Path, is_lone: bool) -> _Row:
     try:
         content = json.loads(file.read_bytes(), object_hook=_compact)
     except (ValueError, RecursionError) as error:
         raise UserError(f"{file} is not valid JSON: {error}.") from error
+    if is_lone and isinstance(content, dict) and "categories" in content:
+        content.setdefault("annotations", [])  # COCO's lists of test images have none.
     for key in ("images", "annotations"):
         if not isinstance(content, dict) or not isinstance(content.get(key, ""), list):
             raise UserError(
