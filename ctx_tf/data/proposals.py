@@ -20,7 +20,7 @@ from ctx_tf.data.readers.files import split_in
 from ctx_tf.errors import UserError
 from ctx_tf.progress import progress
 
-__all__ = ["Proposed", "given_boxes", "with_proposals"]
+__all__ = ["Proposed", "given_boxes", "refuse_strays", "with_proposals"]
 
 logger = logging.getLogger(__name__)
 
@@ -201,7 +201,7 @@ def _from_results(
             f"{path} has no row for any of these images. Its rows are for: "
             f"{listing([name or image_id for image_id, name in by_key])}."
         )
-    _refuse_strays(path, {example: boxes[own] for example, own in by_image.items()})
+    refuse_strays(path, {example: boxes[own] for example, own in by_image.items()})
     labels = _labels(path, rows, scores, categories) if categories else None
     found = {}
     for example, own in by_image.items():
@@ -228,7 +228,7 @@ def _labels(
     return np.array([places.get(category, -1) for category in classes], np.int32)
 
 
-def _refuse_strays(path: Path, boxes: Mapping[Example, NDArray[np.float64]]) -> None:
+def refuse_strays(path: Path, boxes: Mapping[Example, NDArray[np.float64]]) -> None:
     """Clipping would turn boxes on another scale into plausible, wrong ones."""
     total = sum(map(len, boxes.values()))
     outside = sum(

@@ -114,7 +114,7 @@ def load_rows(path: Path, defaults: Row) -> tuple[list[Row], NDArray[np.float64]
 
 
 def image_key(row: Row) -> ImageKey:
-    return _key(row["image_id"]), str(row.get("file_name") or "")
+    return id_key(row["image_id"]), str(row.get("file_name") or "")
 
 
 def images_meant(
@@ -123,7 +123,7 @@ def images_meant(
     """For each key the examples that fit it best, if any do."""
     by_id, by_name = defaultdict(list), defaultdict(list)
     for example in examples:
-        by_id[_key(example.id)].append(example)
+        by_id[id_key(example.id)].append(example)
         by_name[_base_name(example.file_name)].append(example)
 
     def find(image_id: str, file_name: str) -> list[Example]:
@@ -131,7 +131,7 @@ def images_meant(
             return by_id[image_id]
         alike = by_name[_base_name(file_name)]
         alike = [e for e in alike if e.file_name == file_name] or alike
-        return [e for e in alike if _key(e.id) == image_id] or alike
+        return [e for e in alike if id_key(e.id) == image_id] or alike
 
     return {key: find(*key) for key in dict.fromkeys(keys)}
 
@@ -152,15 +152,15 @@ def category_of_each(
     rows: list[Row], categories: Sequence[Category], path: Path | str
 ) -> list[Category | None]:
     """None for a row that names a class which the data lacks."""
-    by_id = {_key(category.id): category for category in categories}
+    by_id = {id_key(category.id): category for category in categories}
 
     def find(category_id: str, name: str) -> Category | None:
         if not name:
             return by_id.get(category_id)
         alike = [c for c in categories if c.name.casefold() == name.casefold()]
-        return max(alike, key=lambda c: (c.name == name, _key(c.id) == category_id), default=None)
+        return max(alike, key=lambda c: (c.name == name, id_key(c.id) == category_id), default=None)
 
-    keys = [(_key(row["category_id"]), str(row.get("category") or "")) for row in rows]
+    keys = [(id_key(row["category_id"]), str(row.get("category") or "")) for row in rows]
     classes = {key: find(*key) for key in dict.fromkeys(keys)}
     if unknown := [key for key, category in classes.items() if category is None]:
         problem = f"{path} has categories that the data lacks: {_some(n or i for i, n in unknown)}."
@@ -175,9 +175,9 @@ def _detections(
     rows: list[Row], numbers: NDArray[np.float64], categories: list[Category]
 ) -> Detections:
     """One image's rows. A link to a row that has been filtered out of the file is dropped."""
-    places = {_key(row["id"]): d for d, row in enumerate(rows) if row.get("id") is not None}
+    places = {id_key(row["id"]): d for d, row in enumerate(rows) if row.get("id") is not None}
     owners = np.array(
-        [places.get(_key(row.get("attached_to")), NO_OWNER) for row in rows], np.int32
+        [places.get(id_key(row.get("attached_to")), NO_OWNER) for row in rows], np.int32
     )
     return Detections(
         boxes=to_corners(numbers[:, :4]),
@@ -189,7 +189,7 @@ def _detections(
     )
 
 
-def _key(value: Any) -> str:
+def id_key(value: Any) -> str:
     """One spelling for 7, 7.0 and "7"."""
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
