@@ -19,6 +19,6 @@ def trained(tmp_path_factory, private_cache):
     from runs import train
 
     folder = tmp_path_factory.mktemp("trained") / "model"
-    steps = {"base": 250, "mil": 20, "add_ons": 20, "context": 20, "links": 20}
+    steps = {"base": 250, "prior": 20, "mil": 20, "add_ons": 20, "context": 20, "links": 20}
     assert train(folder, "gin/full.gin", steps=steps, scenes=(120, 16)) == 0
     return folder

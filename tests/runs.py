@@ -4,7 +4,7 @@ import gin
 
 from ctx_tf.cli.main import main
 
-STAGES = ("base", "mil", "add_ons", "context", "links")
+STAGES = ("base", "prior", "mil", "add_ons", "context", "links")
 
 
 def arguments(folder, *gin_files, steps=2, scenes=(12, 4), params=(), flags=()):

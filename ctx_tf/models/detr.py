@@ -11,7 +11,7 @@ from ctx_tf.layers.transformer import Tokens, TransformerLayer, layer_norm, sine
 from ctx_tf.models import hub
 from ctx_tf.models.proposers import Proposals, Proposer
 from ctx_tf.ops import boxes as box_ops
-from ctx_tf.ops.tensors import dims
+from ctx_tf.ops.tensors import as_cells, dims
 
 if TYPE_CHECKING:
     from ctx_tf.models.detector import Detector
@@ -118,14 +118,10 @@ class Detr(Proposer):
 
     def _encode(self, maps: tf.Tensor, image_size: tf.Tensor, stride: int) -> Tokens:
         """Cells wholly on the canvas's padding are masked, and have no say in positions."""
-        batch, rows, columns, channels = dims(maps)
-        extent = -(-image_size // stride)
-        in_rows, in_columns = (
-            tf.range(n) < extent[:, i, None] for i, n in enumerate([rows, columns])
-        )
-        valid = tf.reshape(in_rows[:, :, None] & in_columns[:, None], [batch, rows * columns])
-        x = self.projection(tf.reshape(maps, [batch, rows * columns, channels]))
-        positions = sine_positions(tf.cast(extent, tf.float32), rows, columns, self.width)
+        cells, valid = as_cells(maps, image_size, stride)
+        x, extent = self.projection(cells), tf.cast(-(-image_size // stride), tf.float32)
+        rows, columns = dims(maps)[1:3]
+        positions = sine_positions(extent, rows, columns, self.width)
         tokens = Tokens(x, tf.cast(positions, x.dtype), valid)
         for layer in self.encoder:
             tokens = tokens._replace(values=layer(tokens))

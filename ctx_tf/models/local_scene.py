@@ -11,6 +11,8 @@ from ctx_tf.layers.base import configurable, output_layer
 from ctx_tf.layers.noisy_or import Presence
 from ctx_tf.models.context import Advice, Context, Tensors
 from ctx_tf.models.own_network import OwnNetwork
+from ctx_tf.models.peers import Peers
+from ctx_tf.models.scene_prior import ScenePrior
 from ctx_tf.ops import boxes as box_ops
 from ctx_tf.ops.nms import nms
 from ctx_tf.ops.tensors import best, take
@@ -39,6 +41,7 @@ class LocalSceneContext(Context):
         nms_iou: Keep the context regions apart by NMS at this IoU. None takes the plain top T.
         scores_only: Act on the class scores alone, and leave the box regressor out of it.
         network: MIL's own network. None shares the detector's fc7.
+        prior, peers: Two further terms on the class scores, which the paper lacks.
     """
 
     def __init__(
@@ -48,37 +51,51 @@ class LocalSceneContext(Context):
         nms_iou: float | None = None,
         scores_only: bool = False,
         network: OwnNetwork | None = None,
+        prior: ScenePrior | None = None,
+        peers: Peers | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**{"name": "local_scene", **kwargs})
         self.relations, self.regions = relations, regions
         self.nms_iou, self.scores_only, self.network = nms_iou, scores_only, network
-        if regions and network is not None:
+        self.prior, self.peers = prior, peers
+        self.has_network = bool(regions) and network is not None
+        if self.has_network:
             self.observes, self.observers = ("image", "regions"), ("mil", "mil_network")
+        if prior is not None:
+            self.observes, self.observers = (*self.observes, "features"), (*self.observers, "prior")
 
     def attach(self, detector: "Detector") -> None:
         classes = len(detector.classes)
         self.mil = NoisyOr(classes, detector.proposer.count, name="mil") if self.regions else None
         self.scores = output_layer(1 + classes, "scene_scores") if self.scores_only else None
+        if self.prior is not None:
+            self.prior.attach(detector)
+        if self.peers is not None:
+            self.peers.attach()
 
     def parts(self) -> dict[str, keras.Layer]:
-        network = self.network if self.observes else None
-        layers = self.mil, network, self.relations, self.scores
+        network = self.network if self.has_network else None
+        layers = self.mil, network, self.relations, self.scores, self.prior, self.peers
         return {layer.name: layer for layer in layers if layer is not None}
 
     def begin_stage(self, detector: "Detector", learns: Collection[str]) -> None:
-        if self.network is not None and "mil_network" in {*learns} & {*self.observers}:
+        if self.network is not None and self.has_network and "mil_network" in learns:
             self.network.copy(detector)
 
     def observe(self, scene: "Scene") -> Tensors:
-        assert self.mil is not None
-        assert self.network is not None
-        features = self.network.describe(scene.inputs["image"], scene.regions.boxes, scene.seeds)
-        return self.mil(features, scene.regions.proposed)._asdict()
+        seen = Tensors()
+        if self.mil is not None and self.network is not None:
+            regions = scene.regions
+            features = self.network.describe(scene.inputs["image"], regions.boxes, scene.seeds)
+            seen |= self.mil(features, regions.proposed)._asdict()
+        if self.prior is not None:
+            seen["prior"] = self.prior.presence(scene).log_present
+        return seen
 
     def presence(self, scene: "Scene") -> Presence:
-        if self.observes:
-            return Presence(**scene.observed(self))
+        if self.has_network:
+            return Presence(*(scene.observed(self)[name] for name in Presence._fields))
         assert self.mil is not None
         return self.mil(scene.regions.features, scene.regions.proposed)
 
@@ -105,6 +122,10 @@ class LocalSceneContext(Context):
     def advise_from(self, scene: "Scene", context: ContextRegions) -> Advice:
         features = self.relations(scene.regions.boxes, *context)
         named = {"boxes": context.boxes, "valid": context.valid}
-        if self.scores is None:
-            return Advice(features=features, named=named)
-        return Advice(logits=self.scores(features), named=named)
+        offsets = [] if self.scores is None else [self.scores(features)]
+        if self.prior is not None:
+            offsets.append(self.prior.offsets(scene.observed(self)["prior"]))
+        if self.peers is not None:
+            offsets.append(self.peers.offsets(scene))
+        logits = sum(offsets) if offsets else None
+        return Advice(None if self.scores_only else features, logits, named)

@@ -48,3 +48,14 @@ def masked_sum(values: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
 def count_true(mask: tf.Tensor) -> tf.Tensor:
     """The number of true entries for each image, [B], but at least 1: a safe divisor."""
     return tf.maximum(masked_sum(tf.ones_like(mask, tf.float32), mask), 1.0)
+
+
+def as_cells(maps: tf.Tensor, image_size: tf.Tensor, stride: int) -> tuple[tf.Tensor, tf.Tensor]:
+    """Maps [B, H, W, C] as [B, H * W, C], and which of those cells show some of their image."""
+    batch, rows, columns, channels = dims(maps)
+    down, across = (
+        tf.range(count) * stride < image_size[:, axis, None]
+        for axis, count in enumerate([rows, columns])
+    )
+    on_image = tf.reshape(down[:, :, None] & across[:, None], [batch, rows * columns])
+    return tf.reshape(maps, [batch, rows * columns, channels]), on_image

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import gin
 import tensorflow as tf
 
+from ctx_tf.layers.noisy_or import Presence
 from ctx_tf.models.context import Tensors
 from ctx_tf.models.detector import Detector
 from ctx_tf.models.heads import BoxCoder, Predictions
@@ -174,14 +175,29 @@ class PresenceLoss(Objective):
     def reads(self, detector: Detector) -> Collection[str]:
         if "mil" not in detector.parts():
             return []
-        return ["local_scene" if detector.context(LocalSceneContext).observes else "regions"]
+        return ["local_scene" if detector.context(LocalSceneContext).has_network else "regions"]
 
     def depends_on(self, detector: Detector) -> Collection[str]:
-        return ["local_scene"]
+        return ["mil", "mil_network"]
 
     def __call__(self, scene: Scene, truth: Truth, seeds: tf.Tensor) -> Tensors:
         presence = scene.detector.context(LocalSceneContext).presence(scene)
-        classes = tf.one_hot(truth.labels, len(scene.detector.classes), True, False)
-        present = tf.reduce_any(classes & (truth.valid | truth.crowd)[..., None], axis=1)
-        likelihood = tf.where(present, presence.log_present, presence.log_absent)
-        return {"presence": -tf.reduce_sum(likelihood, axis=-1)}
+        return {"presence": _presence_nll(presence, truth)}
+
+
+@gin.register
+@dataclass(frozen=True)
+class PriorLoss(Objective):
+    """The same loss for `ScenePrior`."""
+
+    def reads(self, detector: Detector) -> Collection[str]:
+        return ["features"] if "prior" in detector.parts() else []
+
+    def __call__(self, scene: Scene, truth: Truth, seeds: tf.Tensor) -> Tensors:
+        return {"prior": _presence_nll(scene.detector.parts()["prior"].presence(scene), truth)}
+
+
+def _presence_nll(presence: Presence, truth: Truth) -> tf.Tensor:
+    classes = tf.one_hot(truth.labels, presence.log_present.shape[-1], True, False)
+    present = tf.reduce_any(classes & (truth.valid | truth.crowd)[..., None], axis=1)
+    return -tf.reduce_sum(tf.where(present, presence.log_present, presence.log_absent), axis=-1)

@@ -14,7 +14,8 @@ from ctx_tf.training.objectives import Objective
 
 PART_NAMES = (
     *("trunk", "neck", "proposer", "head", "first_pass", "final"),
-    *("mil", "mil_network", "relations", "scene_scores", "add_ons", "links"),
+    *("mil", "mil_network", "prior", "relations", "scene_scores", "peers"),
+    *("add_ons", "links"),
 )
 
 

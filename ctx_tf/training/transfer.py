@@ -24,6 +24,7 @@ _ROWS_BY_CLASS = {
     "first_pass/boxes": "boxes",
     "final/boxes": "boxes",
     "mil/classifier": "classes",
+    "prior/noisy_or/classifier": "classes",
 }
 
 
