@@ -1,0 +1,1 @@
+"""`ctx-tf benchmark`. docs/speed.md gives the method of each row."""

@@ -1,0 +1,194 @@
+"""The models and image folders that rows name. They are made once, in a process that is not timed.
+
+Models are "default", "export" and "N-classes". Images are "photos" and "HEIGHTxWIDTH".
+"""
+
+import io
+import itertools
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import gin
+import keras
+import numpy as np
+import tensorflow as tf
+from PIL import Image
+
+from ctx_tf.benchmark.worker import LABELS_FILE, Case, seeded_boxes
+from ctx_tf.data.attachments import Roles
+from ctx_tf.data.canvas import Canvases
+from ctx_tf.data.coco_writer import to_coco
+from ctx_tf.data.dataset import Category, Example, ImageSource
+from ctx_tf.data.images import find_images, image_size, read_image
+from ctx_tf.data.readers import read_dataset
+from ctx_tf.data.splits import select_split
+from ctx_tf.errors import UserError
+from ctx_tf.models.detector import Detector
+from ctx_tf.models.storage import Model, read_model, save_model
+from ctx_tf.serving.export import export
+from ctx_tf.serving.predictor import load_for_inference
+from ctx_tf.training.config import parse_config
+
+DEFAULT_CONFIG, SAME_SIZE_CONFIG = "gin/full.gin", "gin/coco_r50_fpn.gin"
+
+_CLASSES, _MOST_ADD_ONS, _OBJECTS = 80, 16, 7
+_COCO_SIZES = ((480, 640), (427, 640), (480, 640), (375, 500), (426, 640))
+_DISTINCT = 8
+"""Of a size that we make ourselves. It is also the largest batch."""
+
+
+def prepare(
+    workspace: str,
+    names: Sequence[str],
+    count: int,
+    gin_params: Sequence[str],
+    model_dir: str | None,
+    data: str | None,
+    images: str | None,
+) -> Case:
+    root = Path(workspace)
+    parse_config([DEFAULT_CONFIG], gin_params)
+    if model_dir:
+        (root / "default").symlink_to(Path(model_dir).resolve())
+        categories = tuple(Category(**c) for c in read_model(Path(model_dir))[1]["categories"])
+    else:
+        categories = _categories(_CLASSES)
+        if {"default", "export"} & set(names):
+            save_model(untrained(), root / "default")
+    categories, photos = _photos(data, images, categories, max(count, _DISTINCT))
+    for name in names:
+        if name == "export":
+            export(load_for_inference(root / "default"), root / name)
+        elif name.endswith("-classes"):
+            classes = int(name.partition("-")[0])
+            save_model(untrained(classes), root / name)
+        elif name == "photos":
+            _write(root / name, categories, photos, count)
+        elif name != "default":
+            height, width = map(int, name.split("x"))
+            resized = [_resized(photo, height, width) for photo in photos[:_DISTINCT]]
+            _write(root / name, categories, resized, count)
+    return Case(lambda _: None, warm_ups=0)
+
+
+def untrained(classes: int = _CLASSES) -> Model:
+    """The detector of the config in force, with random weights."""
+    keras.utils.set_random_seed(0)
+    categories = _categories(classes)
+    names = [category.name for category in categories]
+    roles = Roles(names[0], tuple(names[1 : 1 + _MOST_ADD_ONS]))
+    detector = gin.get_bindings("train")["detector"](
+        names, person=roles.person, add_ons=roles.add_ons
+    )
+    detector.make_weights()
+    run = {"finished": ["untrained"], "parts": {"untrained": []}, "train_split": None}
+    return Model(detector, categories, roles, run=run)
+
+
+def configure_same_size(size: Sequence[int], gin_params: Sequence[str], gpu: bool) -> None:
+    """Puts in force the config that matches torchvision's model, with one canvas."""
+    if gpu and not tf.config.list_physical_devices("GPU"):
+        raise UserError("TensorFlow sees no GPU.")
+    parse_config([SAME_SIZE_CONFIG], [f"Detector.canvases = [{tuple(size)}]", *gin_params])
+
+
+def facts_of(detector: Detector) -> dict[str, Any]:
+    return {
+        "million weights": round(detector.count_params() / 1e6, 1),
+        "classes": len(detector.classes),
+        "proposals": detector.proposer.count,
+    }
+
+
+def files_in(folder: str, count: int | None = None) -> list[Path]:
+    return find_images(folder)[:count]
+
+
+def examples_in(folder: str) -> tuple[Example, ...]:
+    return select_split(read_dataset(str(Path(folder, LABELS_FILE)), folder), None)
+
+
+def generated_jpeg(height: int, width: int, seed: int) -> bytes:
+    """Blobs of colour under grain."""
+    blobs = np.random.default_rng(seed).integers(256, size=(24, 32, 3), dtype=np.uint8)
+    return _grainy_jpeg(blobs, height, width)
+
+
+def _grainy_jpeg(pixels: np.ndarray, height: int, width: int) -> bytes:
+    """Grain keeps an enlarged image from being quicker to decode than a photo of that size."""
+    smooth = np.asarray(Image.fromarray(pixels).resize((width, height)))
+    grainy = smooth + np.random.default_rng(0).integers(-12, 13, (height, width, 1), np.int16)
+    file = io.BytesIO()
+    Image.fromarray(grainy.clip(0, 255).astype(np.uint8)).save(file, "JPEG", quality=90)
+    return file.getvalue()
+
+
+class _Made:
+    """An image that is made when it is read."""
+
+    def __init__(self, make: Callable[..., bytes], *arguments: Any) -> None:
+        self._make, self._arguments = make, arguments
+
+    def read_bytes(self) -> bytes:
+        return self._make(*self._arguments)
+
+
+def _categories(count: int) -> tuple[Category, ...]:
+    return tuple(Category(1 + i, f"class {i}" if i else "person") for i in range(count))
+
+
+def _photos(
+    data: str | None, images: str | None, categories: Sequence[Category], count: int
+) -> tuple[Sequence[Category], list[Example]]:
+    """The first JPEGs that go to the landscape canvas, so that one compilation serves all."""
+
+    def labelled(source: ImageSource, name: str, height: int, width: int) -> Example:
+        boxes = np.array(seeded_boxes(_OBJECTS, height, width))
+        labels = np.arange(_OBJECTS, dtype=np.int32) % len(categories)
+        areas, crowd = (boxes[:, 2:] - boxes[:, :2]).prod(1), np.zeros(_OBJECTS, bool)
+        return Example(0, name, source, height, width, boxes, labels, crowd, areas, (), ())
+
+    examples: Iterator[Example]
+    if data:
+        dataset = read_dataset(data, images)
+        categories = dataset.categories
+        examples = iter(dataset.splits.get("val") or next(iter(dataset.splits.values())))
+    elif images:
+        examples = (labelled(path, path.name, *image_size(path)) for path in find_images(images))
+    else:
+        sizes = enumerate(itertools.cycle(_COCO_SIZES))
+        examples = (labelled(_Made(generated_jpeg, *s, i), ".jpg", *s) for i, s in sizes)
+    canvases = Canvases()
+    wide = (e for e in examples if canvases.fit(e.height, e.width).canvas == canvases.shapes[0])
+    jpegs = (e for e in wide if e.source.read_bytes().startswith(b"\xff\xd8"))
+    if not (photos := list(itertools.islice(jpegs, count))):
+        raise UserError(f"{data or images} has no landscape JPEG photo, which the rows need.")
+    return categories, photos
+
+
+def _resized(photo: Example, height: int, width: int) -> Example:
+    source = _Made(_grainy_jpeg, read_image(photo.source), height, width)
+    scale = np.array([width / photo.width, height / photo.height])
+    boxes, areas = photo.boxes * np.tile(scale, 2), photo.areas * scale.prod()
+    return replace(photo, source=source, height=height, width=width, boxes=boxes, areas=areas)
+
+
+def _write(
+    folder: Path, categories: Sequence[Category], photos: Sequence[Example], count: int
+) -> None:
+    """A folder of `count` images with COCO labels. Too few photos are repeated."""
+    folder.mkdir()
+    written, ids = list[Example](), itertools.count(1)
+    for number, photo in enumerate(itertools.islice(itertools.cycle(photos), count)):
+        path = folder / f"{number:06}.jpg"
+        if number < len(photos):
+            path.write_bytes(photo.source.read_bytes())
+        else:
+            path.hardlink_to(folder / written[number % len(photos)].file_name)
+        objects = tuple(itertools.islice(ids, len(photo.boxes)))
+        own = {"annotation_ids": objects, "masks": photo.masks or (None,) * len(objects)}
+        written.append(replace(photo, id=1 + number, file_name=path.name, **own))  # type: ignore[arg-type]
+    (folder / LABELS_FILE).write_text(json.dumps(to_coco(categories, written)))

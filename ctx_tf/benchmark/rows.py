@@ -1,0 +1,174 @@
+"""What is compared with what, and the targets."""
+
+import enum
+import fnmatch
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ctx_tf.errors import UserError
+
+_CPU_SIZE, _GPU_SIZE = [480, 640], [800, 1344]
+_PEER_SIZES = {"same": (_CPU_SIZE, "480x640"), "default": (None, "its default 800 px")}
+
+
+class Kind(enum.Enum):
+    """How a row's figure follows from its sides, which measure costs."""
+
+    SPEED_UP = enum.auto()
+    OVERHEAD = enum.auto()
+    RATE = enum.auto()
+    COUNT = enum.auto()
+
+
+@dataclass(frozen=True, eq=False)
+class Side:
+    """A worker's case. The options "model" and "images" name folders that `materials` makes."""
+
+    case: str
+    options: Mapping[str, Any]
+    turns: int = 12
+    is_peer: bool = False
+    process: str | None = None
+    """Sides that name the same process share it. With None it has its own, and a peak memory."""
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    """GROUP/SET/ROW. The sides of a set's rows are alive together, and take turns."""
+    title: str
+    ours: Side
+    other: Side | None = None
+    target: float | None = None
+    kind: Kind = Kind.SPEED_UP
+    as_rate: bool = False
+    """Show the sides in images a second, and not in milliseconds."""
+
+    @property
+    def set_name(self) -> str:
+        return "/".join(self.name.split("/")[:2])
+
+
+def all_rows(gin_params: Sequence[str], folder_images: int, run: Mapping[str, Any]) -> list[Row]:
+    """`run` holds the options of the whole training run."""
+    return [
+        _same_size("cpu/same-size", "inference", 1, 1.2, gin_params),
+        *_jpeg_to_detections(),
+        *_layers(),
+        *_own_costs(),
+        _same_size("gpu/batch-1", "inference", 1, 3, gin_params),
+        _same_size("gpu/batch-8", "inference", 8, 3, gin_params),
+        _same_size("gpu/step", "step", 8, 2.5, gin_params),
+        _same_size("training/step", "step", 1, None, gin_params),
+        *_whole_run({**run, "gin_params": gin_params}),
+        *_scaling(folder_images),
+    ]
+
+
+def select(rows: Sequence[Row], patterns: Sequence[str]) -> list[Row]:
+    """The rows that the patterns name, by their whole name or its first parts."""
+
+    def named(row: Row, pattern: str) -> bool:
+        return fnmatch.fnmatchcase(f"{row.name}/", f"{pattern}/*")
+
+    for pattern in patterns:
+        if not any(named(row, pattern) for row in rows):
+            sets = ", ".join(dict.fromkeys(row.set_name for row in rows))
+            raise UserError(f"--rows={pattern} names no row. Choose from: {sets}.")
+    return [row for row in rows if any(named(row, pattern) for pattern in patterns)]
+
+
+def _same_size(
+    name: str, case: str, batch: int, target: float | None, gin_params: Sequence[str]
+) -> Row:
+    gpu, trains = name.startswith("gpu"), case == "step"
+    size = _GPU_SIZE if gpu else _CPU_SIZE
+    images, turns = "{}x{}".format(*size), 30 if gpu else 5 if trains else 12
+    options = {"images": images, "size": size, "batch": batch, "gpu": gpu, "bfloat16": gpu}
+    ours = Side(case, {**options, "gin_params": gin_params}, turns)
+    peer = Side(case, options | ({"proposals": 1000} if trains else {}), turns, is_peer=True)
+    work = "training step" if trains else "inference"
+    title = f"{'GPU' if gpu else 'CPU'}, same size of model, {images}: {work} at batch {batch}"
+    return Row(name, title, ours, peer, target, as_rate=trains)
+
+
+def _jpeg_to_detections() -> Iterator[Row]:
+    ours = {
+        "api": ("Python API", Side("api", {"model": "default", "images": "photos"})),
+        "export": ("SavedModel", Side("saved_model", {"model": "export", "images": "photos"})),
+    }
+    for size_name, (size, size_words) in _PEER_SIZES.items():
+        peer = Side("jpeg", {"images": "photos", "size": size}, is_peer=True)
+        for name, (words, side) in ours.items():
+            title = f"CPU, default model (the smaller), JPEG to detections: {words}"
+            title += f"; peer at {size_words}"
+            yield Row(f"cpu/jpeg/{name}-{size_name}", title, side, peer, 2)
+
+
+def _layers() -> Iterator[Row]:
+    roi_align = Side("pool", {}, is_peer=True, process="peer")
+    modes = {"xla": ("XLA", "gathers"), "graph": ("plain graph", "`crop_and_resize`")}
+    for name, (mode, kernel) in modes.items():
+        pool = Side("pool", {"xla": name == "xla"}, process="layers")
+        title = f"`RoiPool` by {kernel} ({mode}) against `roi_align`, 1,000 boxes"
+        yield Row(f"cpu/layers/pool-{name}", title, pool, roi_align, 5)
+    for name, (mode, _) in modes.items():
+        table, written = (
+            Side("relation_head", {"xla": name == "xla", "by_table": by_table}, process="layers")
+            for by_table in (True, False)
+        )
+        title = f"Relation head against eq. 6-9 as written, 2,000 boxes ({mode})"
+        yield Row(f"cpu/layers/relations-{name}", title, table, written, 5)
+
+
+def _own_costs() -> Iterator[Row]:
+    inputs = {"model": "default", "images": "photos"}
+    control, scene, person = (
+        Side("contexts", {**inputs, "kept": kept}, 30, process="contexts")
+        for kept in ([], ["local_scene"], ["person"])
+    )
+    title = "Local Scene Context, MIL included, against the control"
+    yield Row("cpu/contexts/local-scene", title, scene, control, 0.05, Kind.OVERHEAD)
+    title = "Person Context with 10 people against the control"
+    yield Row("cpu/contexts/person", title, person, control, 0.15, Kind.OVERHEAD)
+
+    # `evaluate` and the pipeline change their process's allocator, as training does.
+    alone = Side("model_alone", inputs, 3, process="predict")
+    for name in "predict", "evaluate":
+        title = f"`{name}` after start-up against the model's own time, an image"
+        command = Side(name, inputs, 3, process=name)
+        yield Row(f"cpu/commands/{name}", title, command, alone, 0.15, Kind.OVERHEAD)
+    pipeline = Side("pipeline", inputs, 3, process="evaluate")
+    title = "Input pipeline, a core"
+    yield Row("cpu/commands/pipeline", title, pipeline, None, 150, Kind.RATE, as_rate=True)
+
+
+def _whole_run(options: Mapping[str, Any]) -> Iterator[Row]:
+    ours = Side("whole_run", options, turns=1)
+    for frozen, (name, (size, words)) in itertools.product((False, True), _PEER_SIZES.items()):
+        peer = Side(
+            "step", {"images": "photos", "size": size, "batch": 2, "frozen": frozen}, 3, True
+        )
+        title = f"CPU, default model (the smaller), a whole training run; peer's steps at {words}"
+        if frozen:
+            name, title = f"{name}-frozen", f"{title}, trunk frozen"
+        yield Row(f"training/run/{name}", title, ours, peer, None if frozen else 8, as_rate=True)
+
+
+def _scaling(many: int) -> Iterator[Row]:
+    ways = {
+        "api": ("api", "Python API, an image", 3),
+        "predict": ("whole_predict", "`predict`, the whole command", 1),
+    }
+    sizes = {"320px": "240x320", "12mp": "3000x4000"}
+    for way, size, classes in itertools.product(ways, sizes, (5, 1200)):
+        (case, words, turns), inputs = ways[way], {"model": f"{classes}-classes"}
+        inputs["images"] = sizes[size]
+        ours, one = (Side(case, {**inputs, "count": count}, turns) for count in (many, 1))
+        title = f"{words}: {many} images against one, {sizes[size]}, {classes:,} classes"
+        yield Row(f"scaling/{way}-{size}-{classes}", title, ours, one, kind=Kind.OVERHEAD)
+    counted = Side("compilations", {"model": "default"}, turns=1)
+    title = "Traces and compilations for images of mixed sizes, once each canvas is warm"
+    yield Row("scaling/compilations", title, counted, None, 0, Kind.COUNT)
