@@ -37,6 +37,7 @@ logger = logging.getLogger(__name__)
 
 gin.register(choose_roles, denylist=["categories", "examples"])
 
+CALIBRATION_SHARE, CALIBRATION_SEED = 0.1, 1
 _MOST_WATCHED = 1000
 
 
@@ -57,7 +58,7 @@ def train(
     detector: Callable[..., Detector] = gin.REQUIRED,  # type: ignore[assignment]
     stages: Sequence[Stage] = gin.REQUIRED,  # type: ignore[assignment]
     roles: Callable[..., Roles] | None = None,
-    calibration_share: float = 0.1,
+    calibration_share: float = CALIBRATION_SHARE,
     seed: int = 0,
 ) -> Result:
     """Trains what is left to train in `model_dir`, sets the threshold and scores the model.
@@ -80,7 +81,7 @@ def train(
         chosen = roles and roles(categories, examples)
         if chosen:
             examples = tuple(attach(example, categories, chosen) for example in examples)
-        fitted, calibration = hold_out(examples, calibration_share, seed=1)
+        fitted, calibration = hold_out(examples, calibration_share, CALIBRATION_SEED)
         logger.info(
             "%d images to train on, %d to calibrate and %d to score; %d classes.",
             *map(len, (fitted, calibration, val, categories)),

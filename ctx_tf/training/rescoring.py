@@ -1,0 +1,60 @@
+"""The loss for correcting another detector's scores. B images, N regions, G objects."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import gin
+import tensorflow as tf
+
+from ctx_tf.models.context import Tensors
+from ctx_tf.models.detector import Detector
+from ctx_tf.models.proposers import IMPOSSIBLE
+from ctx_tf.models.scene import Scene
+from ctx_tf.ops import boxes as box_ops
+from ctx_tf.ops import losses
+from ctx_tf.ops.matching import Truth, match
+from ctx_tf.ops.tensors import count_true, dims, masked_sum, take
+from ctx_tf.training.objectives import Objective
+
+
+@gin.register
+@dataclass(frozen=True)
+class RescoringLoss(Objective):
+    """Labels boxes as scoring does: each object has one right box, and duplicates are wrong.
+
+    The right one is the box that the first pass ranks highest for the object's class, of those
+    that overlap it by `iou`.
+
+    Args:
+        sure_iou: A right box's target rises from a half at `iou` to 1 at this overlap, so that
+            tight boxes outrank loose ones.
+    """
+
+    iou: float = 0.5
+    sure_iou: float = 0.5
+
+    def reads(self, detector: Detector) -> Collection[str]:
+        return detector.detection_reads()
+
+    def depends_on(self, detector: Detector) -> Collection[str]:
+        return ["final", *(context.name for context in detector.contexts)]
+
+    def __call__(self, scene: Scene, truth: Truth, seeds: tf.Tensor) -> Tensors:
+        boxes, valid = scene.regions.boxes, scene.regions.valid
+        first = tf.linalg.matrix_transpose(tf.nn.log_softmax(scene.first_pass.logits))
+        theirs, overlaps = take(first, truth.labels + 1), box_ops.iou(truth.boxes, boxes)
+        fits = (overlaps >= self.iou) & (theirs > IMPOSSIBLE / 2)
+        fits &= truth.valid[..., None] & valid[:, None]
+        winner = tf.argmax(tf.where(fits, theirs, IMPOSSIBLE), axis=-1)
+        overlaps = tf.where(fits & tf.one_hot(winner, dims(boxes)[1], True, False), overlaps, 0.0)
+        labels, overlap = take(truth.labels, tf.argmax(overlaps, 1)), tf.reduce_max(overlaps, 1)
+        right = overlap > 0
+        tightness = tf.minimum((overlap - self.iou + 1e-6) / (self.sure_iou - self.iou + 1e-6), 1.0)
+        target = tf.where(right, (1 + tightness) / 2, 0.0)
+        _, on_object, clear = match(boxes, truth, self.iou, (0.0, self.iou))
+        used = (on_object | clear) & valid
+        logits = scene.predictions.logits
+        by_class = losses.class_nll(tf.where(right, labels + 1, 0), logits)
+        by_background = losses.class_nll(tf.zeros_like(labels), logits)
+        loss = target * by_class + (1 - target) * by_background
+        return {"class": masked_sum(loss, used) / count_true(used)}
