@@ -193,7 +193,7 @@ def _from_results(
     by_key = defaultdict(list)
     for r, row in enumerate(rows):
         by_key[results.image_key(row)].append(r)
-    by_image = defaultdict(list)
+    by_image: dict[Example, list[int]] = defaultdict(list)
     for key, e in _assign(partial(results.images_meant, by_key), path, examples, splits):
         by_image[e] += by_key[key]
     if rows and not by_image and not splits:
@@ -252,5 +252,6 @@ def _tidied(proposed: Proposed, example: Example, count: int | None) -> Proposed
     whole = np.minimum(boxes, np.iinfo(np.uint16).max).astype(np.uint16)
     return Proposed(
         whole if np.array_equal(whole, boxes) else boxes.astype(np.float32),
-        *(None if x is None else x[kept] for x in (proposed.labels, proposed.scores)),
+        None if proposed.labels is None else proposed.labels[kept],
+        None if proposed.scores is None else proposed.scores[kept],
     )
