@@ -27,13 +27,13 @@ def person_context(linker=None, **options):
     return PersonContext(AddOnPredictor(width=8, **options), Heatmaps(), linker)
 
 
-def small_detector(*contexts, classes=CLASSES, per_class=False, seed=0):
+def small_detector(*contexts, classes=CLASSES, per_class=False, seed=0, proposer=None):
     keras.utils.set_random_seed(seed)
     detector = Detector(
         classes,
         PlainTrunk((4, 4, 6, 6), (8, 16)),
         Fpn(5),
-        Rpn(((16, 24), (32, 48), (64, 96)), width=5, candidates=40, count=12),
+        proposer or Rpn(((16, 24), (32, 48), (64, 96)), width=5, candidates=40, count=12),
         BoxHead(8, 3),
         BoxCoder(per_class),
         Selection(10),

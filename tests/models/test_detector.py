@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -12,18 +13,24 @@ from ctx_tf.errors import UserError
 from ctx_tf.models import storage
 from ctx_tf.models.heads import BoxCoder, Predictions
 from ctx_tf.models.linker import Linker
+from ctx_tf.models.peers import Peers
 from ctx_tf.models.proposers import Proposals
 from ctx_tf.models.scene import Scene
+from ctx_tf.models.scene_prior import ScenePrior
 from ctx_tf.models.selection import Selection
+
+
+def scene_context():
+    return local_scene(nms_iou=0.3, prior=ScenePrior(0.05), peers=Peers(3, 4))
 
 
 @pytest.fixture(scope="module")
 def detector():
     """With both contexts, and random weights where training would start from zero."""
-    contexts = local_scene(nms_iou=0.3), person_context(Linker(), person_threshold=0.01)
+    contexts = scene_context(), person_context(Linker(), person_threshold=0.01)
     detector, random = small_detector(*contexts), np.random.default_rng(0)
     for name, weight in storage.weights_of(
-        detector, ["mil", "relations", "final", "links"]
+        detector, ["mil", "prior", "peers", "relations", "final", "links"]
     ).items():
         weight.assign(random.normal(size=weight.shape) * (0.001 if "final" in name else 0.3))
     return detector
@@ -110,7 +117,7 @@ def test_true_boxes_added_in_training_never_become_context(detector):
 def test_mixed_precision_stays_near_and_keeps_boxes_in_32_bits(detector):
     keras.config.set_dtype_policy("mixed_bfloat16")
     try:
-        mixed = small_detector(local_scene(nms_iou=0.3), person_context(Linker()))
+        mixed = small_detector(scene_context(), person_context(Linker()))
     finally:
         keras.config.set_dtype_policy("float32")
     storage.assign(storage.weights_of(mixed), storage.arrays_of(storage.weights_of(detector)))
@@ -134,6 +141,15 @@ def test_a_moved_model_folder_loads_whole(detector, tmp_path):
     assert len(storage.weights_of(model.detector)) == len(detector.weights)
     pair = outputs(model.detector, noise_inputs()), outputs(detector, noise_inputs())
     tf.nest.map_structure(np.testing.assert_array_equal, *pair)
+
+
+def test_a_model_saved_by_release_0_1_detects_what_it_did():
+    folder = Path(__file__).with_name("release_0_1")
+    inputs = noise_inputs()
+    size = inputs["image_size"]
+    found = storage.load_model(folder).detector(inputs["image"], size, size * 2, threshold=0.0)
+    for name, expected in json.loads((folder / "outputs.json").read_text()).items():
+        np.testing.assert_allclose(getattr(found, name), expected, atol=1e-3)
 
 
 @pytest.mark.parametrize(
