@@ -8,8 +8,8 @@ if TYPE_CHECKING:
     from ctx_tf.serving.predictor import Predictor
 
 
-def load(model_dir: str | os.PathLike[str]) -> "Predictor":
-    """Opens a model folder that `train` wrote: `ctx_tf.load(folder).predict(images)`."""
+def load(model_dir: str | os.PathLike[str] | None = None) -> "Predictor":
+    """Opens a folder that `train` wrote, or the pretrained model: `load().predict(images)`."""
     from ctx_tf.serving.predictor import Predictor, load_for_inference
 
-    return Predictor(load_for_inference(Path(model_dir)))
+    return Predictor(load_for_inference(None if model_dir is None else Path(model_dir)))

@@ -7,11 +7,13 @@ from ctx_tf.cli import _flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model_dir", type=Path, required=True, help="a folder that train wrote")
+    parser.add_argument(
+        "--model_dir", type=Path, help="a folder that train wrote (default: the pretrained model)"
+    )
     parser.add_argument(
         "--export_dir",
         type=Path,
-        help="gets a folder for each version (default: export, in the model's folder)",
+        help="gets a folder for each version (default: MODEL_DIR/export, or runs/export)",
     )
     parser.add_argument(
         "--max_megapixels",
@@ -27,5 +29,6 @@ def run(args: argparse.Namespace) -> None:
 
     model = load_for_inference(args.model_dir)
     max_pixels = args.max_megapixels * 10**6 if args.max_megapixels else MAX_PIXELS
-    folder = export(model, args.export_dir or args.model_dir / "export", max_pixels)
+    export_dir = args.export_dir or (args.model_dir or Path("runs")) / "export"
+    folder = export(model, export_dir, max_pixels)
     print(f"Exported to {folder}. TF Serving's model base path is {folder.parent.resolve()}.")

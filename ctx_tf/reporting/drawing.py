@@ -27,10 +27,13 @@ Boxes = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
-class _Mark:
-    category_id: Id
-    text: str
-    owner: int
+class Mark:
+    """How one box is drawn. An empty text gets no label."""
+
+    colour: Colour
+    text: str = ""
+    owner: int = NO_OWNER
+    """The box that a line joins it to."""
 
 
 def class_colour(category_id: Id) -> Colour:
@@ -49,21 +52,24 @@ def draw_example(
 ) -> Image.Image:
     """The image with its labelled objects, each joined to its owner where that is known."""
     owners = np.full(len(example.labels), NO_OWNER) if example.owners is None else example.owners
+    kinds = [categories[label] for label in example.labels]
     marks = [
-        _Mark(categories[label].id, _short(categories[label].name) + " (crowd)" * int(crowd), owner)
-        for label, crowd, owner in zip(example.labels, example.crowd, owners, strict=True)
+        Mark(class_colour(kind.id), short(kind.name) + " (crowd)" * int(crowd), owner)
+        for kind, crowd, owner in zip(kinds, example.crowd, owners, strict=True)
     ]
-    return _draw(image, example.boxes, marks)
+    return draw_marks(image, example.boxes, marks)
 
 
 def draw_detections(image: NDArray[np.uint8], detections: Detections) -> Image.Image:
     """The image with all of `detections` and their scores, each object joined to its person."""
     d = detections
     marks = [
-        _Mark(d.category_ids[i], f"{_short(d.names[i])} {d.scores[i]:.2f}", d.attached_to[i])
-        for i in range(len(d))
+        Mark(class_colour(id_), f"{short(name)} {score:.2f}", owner)
+        for id_, name, score, owner in zip(
+            d.category_ids, d.names, d.scores, d.attached_to, strict=True
+        )
     ]
-    return _draw(image, d.boxes, marks)
+    return draw_marks(image, d.boxes, marks)
 
 
 def contact_sheet(
@@ -87,7 +93,9 @@ def contact_sheet(
     return sheet
 
 
-def _draw(image: NDArray[np.uint8], boxes: NDArray[np.floating], marks: list[_Mark]) -> Image.Image:
+def draw_marks(
+    image: NDArray[np.uint8], boxes: NDArray[np.floating], marks: list[Mark]
+) -> Image.Image:
     picture = Image.fromarray(image)
     zoom = math.ceil(MIN_SIDE / max(picture.size))
     picture = picture.resize(
@@ -99,7 +107,7 @@ def _draw(image: NDArray[np.uint8], boxes: NDArray[np.floating], marks: list[_Ma
     outlines = zoomed + line * OUTWARD  # Lines lie outside the object.
     draw = ImageDraw.Draw(picture)
     for outline, mark in reversed(list(zip(outlines, marks, strict=True))):
-        colour = class_colour(mark.category_id)
+        colour = mark.colour
         visible = np.clip(outline, 0, np.tile(picture.size, 2) - 1)
         rim = visible + math.ceil(line / 4) * OUTWARD  # Shows on a ground of the same colour.
         draw.rectangle(rim.tolist(), outline="black", width=line)
@@ -121,14 +129,16 @@ def _draw_link(
     draw.circle(end.tolist(), 2 * line, fill=colour, outline="black")
 
 
-def _draw_labels(picture: Image.Image, boxes: Boxes, marks: list[_Mark], font_size: int) -> None:
+def _draw_labels(picture: Image.Image, boxes: Boxes, marks: list[Mark], font_size: int) -> None:
     """Sets each label by its box, where it hides the least of any object or earlier label."""
     draw = ImageDraw.Draw(picture)
     pad = font_size // 6
     taken = boxes
     labels = []
     for box, mark in zip(boxes, marks, strict=True):
-        font = _font(_font_file(frozenset(mark.text)), font_size)
+        if not mark.text:
+            continue
+        font = _font(font_file(frozenset(mark.text)), font_size)
         size = np.array([math.ceil(font.getlength(mark.text)), font_size]) + 2 * pad
         corners = np.clip(_label_corners(box, size), 0, np.maximum(picture.size - size, 0))
         places = np.hstack([corners, corners + size])
@@ -137,7 +147,7 @@ def _draw_labels(picture: Image.Image, boxes: Boxes, marks: list[_Mark], font_si
         taken = np.vstack([taken, place])
         labels.append((place, mark, font))
     for place, mark, font in reversed(labels):
-        draw.rectangle((place - [0, 0, 1, 1]).tolist(), fill=class_colour(mark.category_id))
+        draw.rectangle((place - [0, 0, 1, 1]).tolist(), fill=mark.colour)
         middle = (place[0] + pad, (place[1] + place[3]) / 2)
         draw.text(middle, mark.text, fill="black", font=font, anchor="lm")
 
@@ -157,7 +167,7 @@ def _share_hidden(places: Boxes, boxes: Boxes) -> NDArray[np.float64]:
     return (np.maximum(high - low, 0).prod(-1) / (boxes[:, 2:] - boxes[:, :2]).prod(-1)).sum(-1)
 
 
-def _short(name: str) -> str:
+def short(name: str) -> str:
     name = " ".join(name.split())
     return name if len(name) <= MAX_NAME_LENGTH else name[: MAX_NAME_LENGTH - 1] + "…"
 
@@ -168,7 +178,7 @@ def _font(file: str, size: int) -> ImageFont.FreeTypeFont:
 
 
 @functools.lru_cache(maxsize=4096)
-def _font_file(characters: frozenset[str]) -> str:
+def font_file(characters: frozenset[str]) -> str:
     """DejaVu Sans, or an installed font where it alone has all the characters (as for Chinese)."""
     default = str(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"))
 

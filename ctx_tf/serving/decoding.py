@@ -20,6 +20,7 @@ class Status(enum.IntEnum):
     UNKNOWN_FORMAT = 2
     TOO_LARGE = 3
     DAMAGED = 4
+    BAD_BOXES = 5
 
 
 class Checked(NamedTuple):

@@ -16,6 +16,7 @@ from tensorflow_serving.apis import prediction_log_pb2
 from ctx_tf.data.images import MAX_PIXELS
 from ctx_tf.errors import UserError
 from ctx_tf.models.storage import Model
+from ctx_tf.serving.sent_boxes import SentBoxes
 from ctx_tf.serving.signatures import DECODED, ENCODED, INPUT, class_numbers, signatures
 
 WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
@@ -56,8 +57,8 @@ def publish(staged: Path, export_dir: Path) -> Path:
 
 def _write(model: Model, folder: Path, max_pixels: int) -> None:
     archive = keras.export.ExportArchive()
-    for name, (function, spec) in signatures(model, max_pixels).items():
-        archive.add_endpoint(name, function, [spec])
+    for name, (function, specs) in signatures(model, max_pixels).items():
+        archive.add_endpoint(name, function, specs)
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     archive.write_out(str(folder), options, verbose=False)
 
@@ -75,6 +76,7 @@ def _write(model: Model, folder: Path, max_pixels: int) -> None:
 
 def _warmup_requests(model: Model) -> Iterator[prediction_log_pb2.PredictionLog]:
     """One for each signature and canvas: a small image of noise in the canvas's shape."""
+    sent = SentBoxes(model.detector, class_numbers(model.categories))
     for canvas in model.detector.canvases:
         size = [side // _WARMUP_REDUCTION for side in canvas]
         pixels = np.random.default_rng(0).integers(0, 256, [*size, 3], np.uint8)
@@ -82,5 +84,6 @@ def _warmup_requests(model: Model) -> Iterator[prediction_log_pb2.PredictionLog]
             log = prediction_log_pb2.PredictionLog()
             request = log.predict_log.request
             request.model_spec.signature_name = name
-            request.inputs[INPUT].CopyFrom(tf.make_tensor_proto(tf.stack([image]).numpy()))
+            for key, value in {INPUT: tf.stack([image]).numpy(), **sent.sample(*size)}.items():
+                request.inputs[key].CopyFrom(tf.make_tensor_proto(value))
             yield log

@@ -12,6 +12,7 @@ from ctx_tf.models.detector import Outputs
 from ctx_tf.models.storage import Model
 from ctx_tf.ops.images import place
 from ctx_tf.serving.decoding import Checked, Status, check, decode
+from ctx_tf.serving.sent_boxes import SentBoxes
 
 ENCODED, DECODED, INPUT = "serving_default", "image_tensor", "inputs"
 
@@ -31,20 +32,23 @@ def class_numbers(categories: Sequence[Category]) -> NDArray[np.signedinteger]:
     return np.arange(1, len(ids) + 1, dtype=np.int32)
 
 
-def signatures(model: Model, max_pixels: int) -> dict[str, tuple[Callable, tf.TensorSpec]]:
-    """Each signature's function and input. They share one trace of the detector.
+def signatures(model: Model, max_pixels: int) -> dict[str, tuple[Callable, list[tf.TensorSpec]]]:
+    """Each signature's function and inputs. They share one trace of the detector.
 
     Every image gets a pass of its own, so not even rounding depends on the rest of its batch.
     """
     canvases = Canvases(model.detector.canvases)
-    pixels_spec = tf.TensorSpec([None, None, 3], tf.uint8)
+    sent = SentBoxes(model.detector, class_numbers(model.categories))
+    one_image = [tf.TensorSpec([None, None, 3], tf.uint8)]
+    one_image += [tf.TensorSpec(spec.shape[1:], spec.dtype) for spec in sent.specs]
 
-    @tf.function(input_signature=[pixels_spec], autograph=False)
-    def detect(pixels: tf.Tensor) -> tuple[Outputs, tf.Tensor]:
+    @tf.function(input_signature=one_image, autograph=False)
+    def detect(pixels: tf.Tensor, *boxes: tf.Tensor) -> tuple[Outputs, tf.Tensor]:
         original = tf.shape(pixels)[:2]
         canvas, size = canvases.fit_with(tf.experimental.numpy, original)
         image, threshold = place(pixels, canvas, size), tf.constant(model.threshold, tf.float32)
-        outputs = model.detector(image[None], size[None], original[None], threshold)
+        given = sent.given(original[None], size[None], *boxes) if boxes else None
+        outputs = model.detector(image[None], size[None], original[None], threshold, given=given)
         return tf.nest.map_structure(lambda x: x[0], outputs), original
 
     specs = tf.nest.map_structure(
@@ -54,15 +58,20 @@ def signatures(model: Model, max_pixels: int) -> dict[str, tuple[Callable, tf.Te
     def nothing() -> tuple[Outputs, tf.Tensor]:
         return tf.nest.map_structure(lambda spec: tf.zeros(spec.shape, spec.dtype), specs)
 
-    def signature(read: Callable[[tf.Tensor, int], Checked]) -> Callable[[tf.Tensor], Response]:
-        def one_image(item: tf.Tensor) -> tuple[tf.Tensor, ...]:
-            status, pixels = read(item, max_pixels)
-            return *tf.cond(status == int(Status.OK), lambda: detect(pixels), nothing), status
+    def signature(read: Callable[[tf.Tensor, int], Checked]) -> Callable[..., Response]:
+        def answer(item: Sequence[tf.Tensor]) -> tuple[tf.Tensor, ...]:
+            image, *boxes = item
+            status, pixels = read(image, max_pixels)
+            if boxes:
+                is_bad = (status == int(Status.OK)) & ~sent.are_sound(*boxes)
+                status = tf.where(is_bad, int(Status.BAD_BOXES), status)
+            is_fine = status == int(Status.OK)
+            return *tf.cond(is_fine, lambda: detect(pixels, *boxes), nothing), status
 
-        def serve(inputs: tf.Tensor) -> Response:
+        def serve(inputs: tf.Tensor, *boxes: tf.Tensor) -> Response:
             results = tf.map_fn(
-                one_image,
-                inputs,
+                answer,
+                (inputs, *boxes),
                 parallel_iterations=_IMAGES_AT_ONCE,
                 fn_output_signature=(*specs, tf.TensorSpec([], tf.int32)),
             )
@@ -70,9 +79,11 @@ def signatures(model: Model, max_pixels: int) -> dict[str, tuple[Callable, tf.Te
 
         return serve
 
+    files = tf.TensorSpec([None], tf.string, INPUT)
+    pixels = tf.TensorSpec([None, None, None, 3], tf.uint8, INPUT)
     return {
-        ENCODED: (signature(decode), tf.TensorSpec([None], tf.string, INPUT)),
-        DECODED: (signature(check), tf.TensorSpec([None, None, None, 3], tf.uint8, INPUT)),
+        ENCODED: (signature(decode), [files, *sent.specs]),
+        DECODED: (signature(check), [pixels, *sent.specs]),
     }
 
 

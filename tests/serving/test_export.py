@@ -10,11 +10,10 @@ from serving_client import arrays_of, encode, request_for, with_orientation
 from tensorflow.core.protobuf import saved_model_pb2
 from tensorflow_serving.apis import prediction_log_pb2
 
-import ctx_tf
 from ctx_tf.cli.main import main
 from ctx_tf.data.images import read_image
 from ctx_tf.errors import UserError
-from ctx_tf.models.storage import read_model
+from ctx_tf.models import storage
 from ctx_tf.serving import export
 
 SIZES = [(256, 192), (640, 480), (301, 333), (200, 131), (1024, 700), (480, 640)]
@@ -48,10 +47,9 @@ def rows(outputs):
     return [dict(zip(outputs, row, strict=True)) for row in zip(*outputs.values(), strict=True)]
 
 
-def test_it_gives_the_detections_of_predict(trained, files, alone):
-    predictor = ctx_tf.load(trained)
+def test_it_gives_the_detections_of_predict(predictor, files, alone):
     predictions = list(predictor.stream(files, predictor.threshold))
-    for (pixels, expected), found in zip(predictions, alone, strict=True):
+    for (pixels, expected, *_), found in zip(predictions, alone, strict=True):
         real = slice(found["num_detections"])
         assert found["num_detections"] == len(expected) > 0
         np.testing.assert_allclose(found["detection_scores"][real], expected.scores, atol=1e-4)
@@ -66,7 +64,7 @@ def test_it_gives_the_detections_of_predict(trained, files, alone):
         size = list(pixels.shape[:2])
         assert found["image_info"].tolist() == [size, size, [1, 1], [0, 0]]
         assert found["score_threshold"] == np.float32(predictor.threshold)
-    assert any((detections.attached_to >= 0).any() for _, detections in predictions)
+    assert any((own.detections.attached_to >= 0).any() for own in predictions)
 
 
 def test_bad_inputs_are_flagged_and_change_nothing_else(served, files, alone):
@@ -152,7 +150,7 @@ def test_it_is_a_plain_graph_with_the_weights_once(trained, exported):
             batch, *rest = (dim.size for dim in output.tensor_shape.dim)
             assert batch == -1 and -1 not in rest
 
-    arrays, description = read_model(trained)
+    arrays, description = storage.read_model(trained)
     weights = sum(array.nbytes for array in arrays.values())
     stored = sum(path.stat().st_size for path in (exported / "variables").iterdir())
     constants = sum(node.ByteSize() for node in nodes if node.op == "Const")
@@ -195,3 +193,16 @@ def test_mistakes(exported, tmp_path, capsys):
     assert not list(tmp_path.iterdir())
     with pytest.raises(UserError, match="folder above"):
         export.export(None, exported)
+
+
+def test_without_a_model_dir_the_pretrained_model_goes_to_runs(trained, tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "PRETRAINED_DIR", trained)
+    monkeypatch.setattr(
+        export,
+        "_write",
+        lambda model, folder, _: (folder / str(model.threshold)).mkdir(parents=True),
+    )
+    monkeypatch.chdir(tmp_path)
+    assert main(["export"]) == 0
+    threshold = storage.read_model(trained)[1]["threshold"]
+    assert (tmp_path / "runs" / "export" / "1" / str(threshold)).is_dir()

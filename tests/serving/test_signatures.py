@@ -13,8 +13,9 @@ class Echo:
     """A detector whose two boxes are the sizes that it was given."""
 
     canvases = ((64, 96), (96, 64), (64, 64))
+    takes_boxes = False
 
-    def __call__(self, images, image_size, original_size, threshold):
+    def __call__(self, images, image_size, original_size, threshold, given):
         sizes = tf.concat([tf.shape(images)[1:3], image_size[0], original_size[0], [0] * 6], 0)
         return Outputs(
             boxes=tf.cast(tf.reshape(sizes, [1, 3, 4]), tf.float32),
@@ -29,8 +30,8 @@ class Echo:
 @pytest.fixture(scope="module")
 def serve():
     model = Model(Echo(), (Category(2**53 + 1, "gâteau"), Category(0, "人")), threshold=0.25)
-    function, spec = signatures(model, max_pixels=10**6)[DECODED]
-    traced = tf.function(function, [spec], autograph=False)
+    function, specs = signatures(model, max_pixels=10**6)[DECODED]
+    traced = tf.function(function, specs, autograph=False)
     return lambda *size: {k: v.numpy()[0] for k, v in traced(np.zeros([1, *size, 3], "u1")).items()}
 
 
