@@ -1,6 +1,7 @@
 """Reading gin files, from the working folder or else from those that ship in the package."""
 
 import importlib
+import logging
 import re
 import tokenize
 from collections.abc import Sequence
@@ -43,6 +44,8 @@ def _open(name: str) -> TextIO:
 
 
 gin.config.register_file_reader(_open, lambda name: _locate(name).is_file())
+# gin first takes an included file's folder for a Python package, and logs an error if it is none.
+logging.getLogger().addFilter(lambda record: record.pathname != gin.resource_reader.__file__)
 
 
 def parse_config(files: Sequence[str], bindings: Sequence[str] = ()) -> None:

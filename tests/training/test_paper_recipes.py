@@ -11,13 +11,18 @@ import pytest
 
 from ctx_tf.data.canvas import CANVAS_MULTIPLE, Canvases
 from ctx_tf.data.dataset import Category
+from ctx_tf.errors import UserError
 from ctx_tf.layers.base import describe
 from ctx_tf.models.classic_trunks import AlexNet, Vgg16
 from ctx_tf.training.config import parse_config
 from ctx_tf.training.stages import Schedule
 
 # Section 4.
-ADD_ONS = ["backpack", "umbrella", "handbag", "tie", "suitcase", "skis", "snowboard", "sports ball", "baseball bat", "baseball glove", "skateboard", "surfboard", "tennis racket", "wine glass", "cell phone"]
+ADD_ONS = (
+    "backpack", "umbrella", "handbag", "tie", "suitcase", "skis", "snowboard", "sports ball",
+    "baseball bat", "baseball glove", "skateboard", "surfboard", "tennis racket", "wine glass",
+    "cell phone",
+)  # fmt: skip
 CLASSES = ["person", "frisbee", *ADD_ONS]
 PRETRAINED = {"trunk", "head"}
 
@@ -172,3 +177,11 @@ def test_the_ablations(folder):
     assert context("lsc", "global").regions == 0
     assert context("lsc", "neighbourhood").factors == (2, 4)
     assert not build(folder + "lsc", "control").detector.contexts
+
+
+def test_they_are_found_quietly_from_any_folder(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    assert build.__wrapped__("paper/baseline").detector.coder.per_class
+    assert not caplog.records
+    with pytest.raises(UserError, match=r"These ship with ctx_tf: .*gin/paper/lsc\.gin"):
+        parse_config(["gin/paper/lcs.gin"])
