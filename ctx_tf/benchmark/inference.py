@@ -14,6 +14,7 @@ import tensorflow as tf
 
 import ctx_tf
 from ctx_tf.benchmark.materials import (
+    check_device,
     configure_same_size,
     facts_of,
     files_in,
@@ -32,6 +33,7 @@ from ctx_tf.models.person import PersonContext
 from ctx_tf.models.proposers import Proposals
 from ctx_tf.models.scene import Scene
 from ctx_tf.models.selection import Selection
+from ctx_tf.serving.passes import traced
 from ctx_tf.serving.predictor import Predictor
 from ctx_tf.serving.signatures import ENCODED, INPUT
 
@@ -42,14 +44,14 @@ _MIXED_SIZES = 24
 def inference(
     images: str, size: list[int], batch: int, gpu: bool, bfloat16: bool, gin_params: list[str]
 ) -> Case:
-    """The compiled detector, from pixels in the host's memory to detections there."""
+    """The detector as the predictor traces it, from pixels on the host to detections there."""
     keras.config.set_dtype_policy("mixed_bfloat16" if bfloat16 else "float32")
     configure_same_size(size, gin_params, gpu)
     detector = untrained().detector
     detector.trunk.fold()
-    detect = tf.function(detector, jit_compile=True, autograph=False)
     pixels = np.stack([read_image(path) for path in files_in(images, batch)])
     sizes, facts = tf.constant([size] * batch), facts_of(detector)
+    detect = traced(detector, [tf.TensorSpec(x.shape, x.dtype) for x in (pixels, sizes, sizes)])
 
     def call(_: int) -> None:
         outputs = tf.nest.map_structure(lambda x: x.numpy(), detect(pixels, sizes, sizes))
@@ -132,10 +134,11 @@ def admit_people(detector: Detector, canvas: np.ndarray, count: int) -> tuple[fl
     return least, int(np.any(context.observe(scene)["confidences"][0], axis=-1).sum())
 
 
-def compilations(model: str) -> Case:
+def compilations(model: str, gpu: bool) -> Case:
     """The traces and XLA programs that images of new sizes cause, once each canvas is warm."""
     dumps = Path(tempfile.mkdtemp(dir=Path(model).parent))
-    os.environ["XLA_FLAGS"] = f"--xla_dump_to={dumps} --xla_dump_hlo_as_text"
+    os.environ["XLA_FLAGS"] = f"--xla_dump_to='{dumps}' --xla_dump_hlo_as_text"
+    check_device(gpu)
     predictor, facts = ctx_tf.load(model), dict[str, Any]()
 
     def caused_by(sizes: Sequence[Sequence[int]]) -> tuple[int, int]:
@@ -143,15 +146,15 @@ def compilations(model: str) -> Case:
         spy = mock.patch.object(
             Detector, "outputs_of", autospec=True, side_effect=Detector.outputs_of
         )
-        with spy as traced:
+        with spy as tracing:
             predictor.predict(generated_jpeg(height, width, 0) for height, width in sizes)
-        return traced.call_count, len(set(dumps.glob("*before_optimizations.txt")) - before)
+        return tracing.call_count, len(set(dumps.glob("*before_optimizations.txt")) - before)
 
     def call(turn: int) -> int:
         canvases = predictor.model.detector.canvases
         first = caused_by(canvases)
-        if not any(first):
-            raise UserError("No trace or compilation could be seen, so none can be counted.")
+        if not (all if gpu else any)(first):
+            raise UserError("The first compilation was not seen, so none can be counted.")
         facts.update(zip(("canvases", "traces", "programs"), (len(canvases), *first), strict=True))
         return sum(
             caused_by(np.random.default_rng(turn).integers(64, 2000, (_MIXED_SIZES, 2)).tolist())

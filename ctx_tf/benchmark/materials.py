@@ -58,7 +58,7 @@ def prepare(
         categories = _categories(_CLASSES)
         if {"default", "export"} & set(names):
             save_model(untrained(), root / "default")
-    categories, photos = _photos(data, images, categories, max(count, _DISTINCT))
+    labelled_as, photos = _photos(data, images, categories, max(count, _DISTINCT))
     for name in names:
         if name == "export":
             export(load_for_inference(root / "default"), root / name)
@@ -66,11 +66,11 @@ def prepare(
             classes = int(name.partition("-")[0])
             save_model(untrained(classes), root / name)
         elif name == "photos":
-            _write(root / name, categories, photos, count)
+            _write(root / name, labelled_as, photos, count)
         elif name != "default":
             height, width = map(int, name.split("x"))
             resized = [_resized(photo, height, width) for photo in photos[:_DISTINCT]]
-            _write(root / name, categories, resized, count)
+            _write(root / name, labelled_as, resized, count)
     return Case(lambda _: None, warm_ups=0)
 
 
@@ -84,15 +84,23 @@ def untrained(classes: int = _CLASSES) -> Model:
         names, person=roles.person, add_ons=roles.add_ons
     )
     detector.make_weights()
-    run = {"finished": ["untrained"], "parts": {"untrained": []}, "train_split": None}
+    run: dict[str, Any] = {
+        "finished": ["untrained"],
+        "parts": {"untrained": []},
+        "train_split": None,
+    }
     return Model(detector, categories, roles, run=run)
 
 
 def configure_same_size(size: Sequence[int], gin_params: Sequence[str], gpu: bool) -> None:
     """Puts in force the config that matches torchvision's model, with one canvas."""
+    check_device(gpu)
+    parse_config([SAME_SIZE_CONFIG], [f"Detector.canvases = [{tuple(size)}]", *gin_params])
+
+
+def check_device(gpu: bool) -> None:
     if gpu and not tf.config.list_physical_devices("GPU"):
         raise UserError("TensorFlow sees no GPU.")
-    parse_config([SAME_SIZE_CONFIG], [f"Detector.canvases = [{tuple(size)}]", *gin_params])
 
 
 def facts_of(detector: Detector) -> dict[str, Any]:
@@ -143,7 +151,7 @@ def _categories(count: int) -> tuple[Category, ...]:
 def _photos(
     data: str | None, images: str | None, categories: Sequence[Category], count: int
 ) -> tuple[Sequence[Category], list[Example]]:
-    """The first JPEGs that go to the landscape canvas, so that one compilation serves all."""
+    """The first JPEGs that go to the landscape canvas, so that one warm-up serves all."""
 
     def labelled(source: ImageSource, name: str, height: int, width: int) -> Example:
         boxes = np.array(seeded_boxes(_OBJECTS, height, width))

@@ -126,7 +126,7 @@ def step(
 
     def call(_: int) -> None:
         with torch.autocast(device, torch.bfloat16, bfloat16):
-            loss = sum(model([image.to(device) / 255 for image in pixels], targets).values())
+            loss: Any = sum(model([image.to(device) / 255 for image in pixels], targets).values())
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

@@ -74,13 +74,13 @@ def markdown(rows: Sequence[tuple[Row, Record]], about: Mapping[str, Any]) -> st
     """The table with medians and quartiles, then facts about its rows and the machine."""
     table = [_COLUMNS, ["---"] * len(_COLUMNS), *(_cells(*pair) for pair in rows)]
     lines = [f"| {' | '.join(cells)} |" for cells in table]
-    notes = [
-        f"- `{row.name}`, {name}: {side['error'] or _listed(side['facts'])}"
-        for row, found in rows
-        for name in ("ours", "against")
-        if (side := found[name]) and (side["error"] or side["facts"])
-    ]
-    return "\n".join([*lines, "", *notes, f"- Machine and settings: {_listed(about)}", ""])
+    notes: dict[Side | None, str] = {}  # A side that rows share is described under the first.
+    for row, found in rows:
+        for name, side in ("ours", row.ours), ("against", row.other):
+            if found[name] and (text := found[name]["error"] or _listed(found[name]["facts"])):
+                notes.setdefault(side, f"- `{row.name}`, {name}: {text}")
+    last = f"- Machine and settings: {_listed(about)}"
+    return "\n".join([*lines, "", *notes.values(), last, ""])
 
 
 def _cells(row: Row, found: Record) -> list[str]:

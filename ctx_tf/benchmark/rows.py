@@ -61,9 +61,11 @@ def all_rows(gin_params: Sequence[str], folder_images: int, run: Mapping[str, An
         _same_size("gpu/batch-1", "inference", 1, 3, gin_params),
         _same_size("gpu/batch-8", "inference", 8, 3, gin_params),
         _same_size("gpu/step", "step", 8, 2.5, gin_params),
+        _compilations("gpu/compilations", gpu=True),
         _same_size("training/step", "step", 1, None, gin_params),
         *_whole_run({**run, "gin_params": gin_params}),
         *_scaling(folder_images),
+        _compilations("scaling/compilations", gpu=False),
     ]
 
 
@@ -169,6 +171,9 @@ def _scaling(many: int) -> Iterator[Row]:
         ours, one = (Side(case, {**inputs, "count": count}, turns) for count in (many, 1))
         title = f"{words}: {many} images against one, {sizes[size]}, {classes:,} classes"
         yield Row(f"scaling/{way}-{size}-{classes}", title, ours, one, kind=Kind.OVERHEAD)
-    counted = Side("compilations", {"model": "default"}, turns=1)
-    title = "Traces and compilations for images of mixed sizes, once each canvas is warm"
-    yield Row("scaling/compilations", title, counted, None, 0, Kind.COUNT)
+
+
+def _compilations(name: str, gpu: bool) -> Row:
+    counted = Side("compilations", {"model": "default", "gpu": gpu}, turns=1)
+    title = f"{'GPU' if gpu else 'CPU'}: traces and compilations for new sizes, with canvases warm"
+    return Row(name, title, counted, None, 0, Kind.COUNT)

@@ -4,13 +4,13 @@ from ctx_tf.benchmark import report
 from ctx_tf.benchmark.rows import Kind, Row, Side, all_rows, select
 from ctx_tf.benchmark.runner import Measured
 
-OURS, OTHER = Side("a", {}), Side("b", {})
 ROWS = all_rows([], 32, {})
 
 
 def recorded(kind, target, ours, other=(), **options):
-    row = Row("a/b", "Work", OURS, OTHER if other else None, target, kind, **options)
-    return row, report.record(row, {OURS: Measured(ours), OTHER: Measured(list(other))})
+    first, second = Side("a", {}), Side("b", {})
+    row = Row("a/b", "Work", first, second if other else None, target, kind, **options)
+    return row, report.record(row, {first: Measured(ours), second: Measured(list(other))})
 
 
 def test_spread_is_the_median_and_quartiles():
@@ -61,7 +61,7 @@ def test_rows_are_chosen_by_whole_parts_of_their_names():
     def names(*patterns):
         return [row.name for row in select(ROWS, patterns)]
 
-    assert names("gpu") == ["gpu/batch-1", "gpu/batch-8", "gpu/step"]
+    assert names("gpu") == ["gpu/batch-1", "gpu/batch-8", "gpu/step", "gpu/compilations"]
     assert names("training/run/same", "cpu/*/pool-*") == [
         "cpu/layers/pool-xla",
         "cpu/layers/pool-graph",
