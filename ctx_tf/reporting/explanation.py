@@ -145,7 +145,7 @@ def _two_steps(
     drawn += [(guesses.first[pair], Mark(_GREEN)) for pair in pairs]
     drawn += [(guesses.people[person], Mark(_BLUE)) for person in people]
     boxes, marks = np.array([box for box, _ in drawn]), [mark for _, mark in drawn]
-    title = "Add-ons expected of a person (blue): step 1 green, step 2 red"
+    title = "Expected add-ons: step 1 green, step 2 red"
     _show(axes, draw_marks(explanation.pixels, boxes, marks), title if pairs else "No people")
 
 

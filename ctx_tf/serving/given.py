@@ -117,5 +117,5 @@ def within(proposed: Proposed, height: int, width: int) -> Proposed:
     """The boxes cut at the image's borders, less those of which nothing is left."""
     boxes = np.clip(proposed.boxes.astype(np.float32), 0, [width, height] * 2)
     kept = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
-    others = (None if x is None else x[kept] for x in (proposed.labels, proposed.scores))
+    others: Any = (None if x is None else x[kept] for x in (proposed.labels, proposed.scores))
     return Proposed(boxes[kept], *others)

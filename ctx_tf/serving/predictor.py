@@ -167,13 +167,10 @@ class Predictor:
             outputs, evidence = self._pass(Rescoring, explain)(placed, threshold, given)
             found, rows = boxes.revised(outputs.scores, outputs.owners, outputs.owner_scores)
         else:
-            best = boxes and given_boxes(
-                within(boxes, *placed.original),
-                placed.original,
-                placed.size,
-                False,
-                detector.proposer.count,
-            )
+            best = None
+            if boxes is not None:
+                inside, count = within(boxes, *placed.original), detector.proposer.count
+                best = given_boxes(inside, placed.original, placed.size, False, count)
             outputs, evidence = self._pass(Scene, explain)(placed, threshold, best)
             found = to_detections(outputs, self.model.categories)
         why = evidence and to_explanation(evidence, placed.canvas, placed.size, detector, threshold)

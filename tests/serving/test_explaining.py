@@ -17,8 +17,9 @@ def test_each_step_rescales_the_first_regions_to_the_weight_of_all(mean):
     relations = RelationContext(relation_width=4, width=None, mean=mean)
     context = LocalSceneContext(relations, regions=3)
     detector = small_detector(context, person_context())
-    kernel = detector.final.scores.kernel
-    kernel.assign(np.random.default_rng(0).normal(0, 0.02, kernel.shape))
+    kernel = np.zeros(detector.final.scores.kernel.shape)
+    kernel[8:12] = np.random.default_rng(0).normal(0, 1, kernel[8:12].shape)  # After fc7's rows.
+    detector.final.scores.kernel.assign(kernel)
     scene = Scene(detector, noise_inputs(1))
     steps, regions = gather_evidence(scene).steps.scores.numpy(), context.context_regions(scene)
     each = [relations(scene.regions.boxes, *(x[:, t : t + 1] for x in regions)) for t in range(4)]

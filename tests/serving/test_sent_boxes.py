@@ -13,9 +13,8 @@ from tensorflow_serving.apis import prediction_log_pb2
 import ctx_tf
 from ctx_tf.data.results import to_xywh
 from ctx_tf.models import storage
-from ctx_tf.serving import export
+from ctx_tf.serving import export, signatures
 from ctx_tf.serving.sent_boxes import SentBoxes
-from ctx_tf.serving.signatures import class_numbers
 
 COUNT, SIZE = 20, (400, 330)
 _rng = np.random.default_rng(0)
@@ -62,7 +61,7 @@ def test_files_give_what_their_boxes_give(plain, predict, scenes, capsys):
 
 
 def test_plain_boxes_keep_their_order_less_the_padding(plain):
-    sent = SentBoxes(plain.model.detector, class_numbers(plain.model.categories))
+    sent = SentBoxes(plain.model.detector, signatures.class_numbers(plain.model.categories))
     assert [spec.name for spec in sent.specs] == ["boxes"]
     boxes = np.vstack([[0, 0, 0, 0], [-9, -9, -1, -1], BOXES[:, YX]], dtype=np.float32)
     given = sent.given(tf.constant([[400, 400]]), tf.constant([[200, 100]]), tf.constant(boxes))
@@ -70,9 +69,16 @@ def test_plain_boxes_keep_their_order_less_the_padding(plain):
     assert given["valid"].numpy().all()
 
 
-def test_the_export_equals_predict_and_flags_bad_boxes(trained, scenes, tmp_path):
+def test_the_export_equals_predict_and_flags_bad_boxes(trained, scenes, tmp_path, monkeypatch):
+    def decode(data, max_pixels):
+        """The real one has tests of its own, and is slow to export."""
+        return signatures.check(
+            tf.io.decode_jpeg(data, 3, dct_method="INTEGER_ACCURATE"), max_pixels
+        )
+
+    monkeypatch.setattr(signatures, "decode", decode)
     predictor = with_file_proposer(trained, tmp_path, True)
-    folder, photo = export.export(predictor.model, tmp_path), encode(scenes[1].resize(SIZE), "PNG")
+    folder, photo = export.export(predictor.model, tmp_path), encode(scenes[1].resize(SIZE), "JPEG")
     boxes = np.vstack([BOXES[:-2], [300, -20, 450, 90], [0, 0, 0, 0]], dtype=np.float32)
     record = {"boxes": boxes, "scores": SCORES, "category_ids": CLASSES}
     [expected] = predictor.predict([photo], 0, proposals=[record])
