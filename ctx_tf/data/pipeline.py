@@ -159,13 +159,14 @@ def make_dataset(
         shaped = [tf.ensure_shape(x, s.shape) for x, s in zip(flat, flat_specs, strict=True)]
         return tf.nest.pack_sequence_as(specs, shaped)
 
+    # A generator dataset would make glibc hand back freed memory, which slows every step.
+    plan = np.concatenate([np.zeros((0, 4), np.int64), *rows()])
     loaders = min(os.cpu_count() or 1, _MOST_LOADERS)
     options = tf.data.Options()
     options.threading.private_threadpool_size = loaders + 2  # Loading may itself run TensorFlow.
     options.autotune.enabled = False
     return (
-        tf.data.Dataset.from_generator(rows, output_signature=tf.TensorSpec([None, 4], tf.int64))
-        .unbatch()
+        tf.data.Dataset.from_tensor_slices(plan)
         .map(read, num_parallel_calls=loaders)
         .batch(context.get_per_replica_batch_size(batch_size), drop_remainder=True)
         .prefetch(2 * context.num_replicas_in_sync // context.num_input_pipelines)
