@@ -16,6 +16,7 @@ from ctx_tf.errors import UserError
 _CONFIGURABLE_MODULES = (
     "ctx_tf.data.scenes",
     "ctx_tf.training.person_objectives",
+    "ctx_tf.training.rescoring",
     "ctx_tf.training.trainer",
 )
 

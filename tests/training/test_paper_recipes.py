@@ -141,6 +141,7 @@ def test_local_scene_context(network):
     assert (relations.clusters, relations.overlaps) == (48, (0.5, 0.6, 0.7, 0.8, 0.9, 1))
     assert (relations.relation_width, relations.width, relations.activation) == (40, 2048, "tanh")
     assert not (relations.mean or relations.shared_term or context.scores_only)
+    assert context.prior is context.peers is None
     assert [stage.fits_relations for stage in recipe.stages] == [False, True, False]
 
 
@@ -160,6 +161,18 @@ def test_person_context(network):
     assert (heatmaps.floor, heatmaps.gain) == (-50, 100)
     np.testing.assert_allclose(heatmaps.sigma, math.sqrt(0.001))
     assert context.linker is None
+
+
+def test_the_form_overlay_gives_the_default_detector_the_papers_contexts():
+    def settings(context):
+        own = context.settings() | {"network": None}
+        if "predictor" in own:
+            own["predictor"]["settings"]["network"] = None
+        return own
+
+    papers = [*build("paper/lsc").detector.contexts, *build("paper/person").detector.contexts]
+    overlaid = build("full", "paper/form").detector.contexts
+    assert list(map(settings, overlaid)) == list(map(settings, papers))
 
 
 @pytest.mark.parametrize("folder", ["", "paper/"])
