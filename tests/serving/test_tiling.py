@@ -68,10 +68,10 @@ def test_tiles_find_and_link_what_the_whole_image_cannot(predictor, predict, sce
     Image.fromarray(mosaic).save("mosaic.png")
     [alone], [whole] = predictor.predict([np.array(scenes[1])]), predictor.predict([mosaic])
     [found] = predictor.predict([mosaic], 0, tile=200)
-    people = alone.boxes[np.equal(alone.names, "person")] + [256, 192] * 2
+    people = alone.boxes[np.isin(alone.names, ["person"])] + [256, 192] * 2
 
     def overlap(own):
-        return overlaps(people, own.boxes[np.equal(own.names, "person")]).max(1, initial=0)
+        return overlaps(people, own.boxes[np.isin(own.names, ["person"])]).max(1, initial=0)
 
     assert overlap(found.above(predictor.threshold)).min() > 0.5 > overlap(whole).max()
     assert len(found) > predictor.model.detector.selection.max_detections
