@@ -75,8 +75,10 @@ def choose_hardware(
         mixed_precision = bool(levels) and min(levels) >= _BFLOAT16_FROM
     keras.config.set_dtype_policy("mixed_bfloat16" if mixed_precision else "float32")
 
+    xla = bool(gpus) if xla is None else xla
     if not gpus:
         _keep_freed_memory()
+    if not gpus and not xla:
         # Otherwise threads race to add up the gradient of crop_and_resize, and no two runs agree.
         tf.config.experimental.enable_op_determinism()
 
@@ -94,7 +96,7 @@ def choose_hardware(
         strategy = tf.distribute.get_strategy()
     # Every batch is full. Allowing for short ones would cost the replicas their static batch size.
     strategy.extended.experimental_enable_get_next_as_optional = False
-    hardware = Hardware(strategy, bool(gpus), bool(gpus) if xla is None else xla, is_chief)
+    hardware = Hardware(strategy, bool(gpus), xla, is_chief)
     logger.info("Running on %d %s replica(s).", hardware.replicas, "GPU" if gpus else "CPU")
     return hardware
 
