@@ -44,7 +44,7 @@ FORMS = {
     "control": Form("Control", [LSC, "gin/control.gin"]),
     "full": Form("Both contexts", ["gin/full.gin"]),
     "lsc": Form("Local Scene Context", [LSC], start="full"),
-    "person": Form("Person Context", ["gin/person.gin"]),
+    "person": Form("Person Context", ["gin/person.gin"], every_seed=False),
     "global": Form("Global context", [LSC, "gin/global.gin"], start="lsc"),
     "coarse": Form("Coarse", [LSC, "gin/paper/coarse.gin"], (), "lsc", False),
     "linear": Form("Linear", [LSC, "gin/paper/linear.gin"], (), "lsc", False),
