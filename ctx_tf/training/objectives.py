@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import gin
 import tensorflow as tf
 
+from ctx_tf.errors import UserError
 from ctx_tf.layers.noisy_or import Presence
 from ctx_tf.models.context import Tensors
 from ctx_tf.models.detector import Detector
@@ -159,6 +160,11 @@ class DetectionLoss(_FastRcnnLoss):
 
     def __call__(self, scene: Scene, truth: Truth, seeds: tf.Tensor) -> Tensors:
         regions = scene.regions
+        if regions.logits is not None:
+            raise UserError(
+                "A proposer with scores of its own is corrected by RescoringLoss, and not by"
+                " DetectionLoss. Start from gin/results.gin."
+            )
         chosen, matches = self._sample(regions.boxes, regions.valid, truth, seeds)
         said, boxes = scene.predictions, regions.boxes
         if self.boxes is not None:

@@ -31,7 +31,7 @@ class RescoringLoss(Objective):
     """
 
     iou: float = 0.5
-    sure_iou: float = 0.5
+    sure_iou: float = 0.9
 
     def reads(self, detector: Detector) -> Collection[str]:
         return detector.detection_reads()
@@ -49,7 +49,7 @@ class RescoringLoss(Objective):
         overlaps = tf.where(fits & tf.one_hot(winner, dims(boxes)[1], True, False), overlaps, 0.0)
         labels, overlap = take(truth.labels, tf.argmax(overlaps, 1)), tf.reduce_max(overlaps, 1)
         right = overlap > 0
-        tightness = tf.minimum((overlap - self.iou + 1e-6) / (self.sure_iou - self.iou + 1e-6), 1.0)
+        tightness = tf.minimum((overlap - self.iou) / max(self.sure_iou - self.iou, 1e-6), 1.0)
         target = tf.where(right, (1 + tightness) / 2, 0.0)
         _, on_object, clear = match(boxes, truth, self.iou, (0.0, self.iou))
         used = (on_object | clear) & valid
