@@ -149,6 +149,7 @@ def test_training_on_scored_results_changes_their_scores_alone(tmp_path):
         (tmp_path / name).write_text(json.dumps(own))
     flags = [f"--proposals={tmp_path / name}" for name in files]
     params = "Detector.proposer=@FileProposer()", "FileProposer.scored=True", "Detector.contexts=[]"
+    params += ("context/Stage.objectives=[@RescoringLoss()]", "RescoringLoss.sure_iou=0.5")
     assert run(tmp_path / "run", *flags, params=params, stages=["context"]) == 0
 
     def kept(rows):
