@@ -67,14 +67,14 @@ def scoring_batches(
     ]
 
 
-def on_canvas(image: NDArray[np.uint8], canvases: Canvases) -> NDArray[np.uint8]:
+def on_canvas(image: NDArray[np.uint8] | tf.Tensor, canvases: Canvases) -> NDArray[np.uint8]:
     canvas, size = canvases.fit(*image.shape[:2])
     return place(image, tf.constant(canvas), tf.constant(size)).numpy()
 
 
 def view_pixels(example: Example, flipped: bool, canvases: Canvases) -> NDArray[np.uint8]:
     image = read_image(example.source)
-    return on_canvas(image[:, ::-1] if flipped else image, canvases)
+    return on_canvas(tf.reverse(image, [1]) if flipped else image, canvases)
 
 
 def view_labels(example: Example, flipped: bool, canvases: Canvases, rows: int) -> dict[str, Any]:

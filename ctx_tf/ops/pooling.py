@@ -16,6 +16,7 @@ from ctx_tf.ops import boxes as box_ops
 from ctx_tf.ops.tensors import dims, in_xla
 
 CANONICAL_SIZE, CANONICAL_STRIDE = 224, 16
+_BOXES_AT_ONCE = 48
 
 
 def pack(levels: Sequence[tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
@@ -68,13 +69,19 @@ def _by_crop_and_resize(
     points = size * samples
     ends = tf.stack([first, first + step * (points - 1)], axis=-2)[..., ::-1]
     ends /= tf.cast(tf.stack([height, width]) - 1, tf.float32)
-    crops = tf.image.crop_and_resize(
-        tf.cast(maps, tf.float32),
-        tf.reshape(ends, [-1, 4]),
-        tf.repeat(tf.range(batch), count),
-        [points, points],
-    )
-    pooled = tf.nn.max_pool2d(crops, samples, samples, "VALID") if samples > 1 else crops
+    ends, source = tf.reshape(ends, [-1, 4]), tf.cast(maps, tf.float32)
+    images = tf.repeat(tf.range(batch), count)
+
+    def pool(rows: slice) -> tf.Tensor:
+        crops = tf.image.crop_and_resize(source, ends[rows], images[rows], [points, points])
+        return tf.nn.max_pool2d(crops, samples, samples, "VALID") if samples > 1 else crops
+
+    # A few boxes' samples stay in the CPU's cache, which halves the time. Each group would need a
+    # gradient as large as all the maps, so batches go whole.
+    groups = [slice(None)]
+    if first.shape[0] == 1 and isinstance(count, int) and count > _BOXES_AT_ONCE:
+        groups = [slice(start, start + _BOXES_AT_ONCE) for start in range(0, count, _BOXES_AT_ONCE)]
+    pooled = tf.concat([pool(rows) for rows in groups], axis=0)
     return tf.cast(tf.reshape(pooled, [batch, count, size, size, channels]), maps.dtype)
 
 

@@ -52,6 +52,14 @@ def test_roi_pool(random, xla):
     assert run(layer, levels, boxes[:, :0], xla=xla).shape == (2, 0, 3, 3, 3)
 
 
+def test_roi_pool_of_one_images_many_boxes_keeps_their_order(random):
+    (levels, boxes), layer = pool_inputs(random), RoiPool((8, 16), size=3)
+    levels, boxes = [x[:1] for x in levels], boxes[:1]
+    order = random.integers(boxes.shape[1], size=101)
+    found = run(layer, levels, boxes[:, order], xla=False)
+    np.testing.assert_allclose(found, np.array(pooled(levels, boxes))[:, order], atol=1e-4)
+
+
 def noisy_or(features, valid, kernel, bias):
     p = 1 / (1 + np.exp(-(features.astype(float) @ kernel + bias)))
     return 1 - np.prod(1 - p * valid[..., None], axis=1)
