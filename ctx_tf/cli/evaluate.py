@@ -16,8 +16,10 @@ Scored = tuple[Sequence["Example"], list["Detections"], dict[str, Any]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--model_dir", type=Path, help="a folder that train wrote")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument(
+        "--model_dir", type=Path, help="a folder that train wrote (default: the pretrained model)"
+    )
     source.add_argument("--results", type=Path, help="a COCO results file")
     _flags.add_data(parser)
     parser.add_argument(
@@ -42,7 +44,9 @@ def run(args: argparse.Namespace) -> None:
     from ctx_tf.evaluation import outputs
 
     if args.results and (args.proposals or args.box_order or args.true_boxes):
-        raise UserError("--proposals, --box_order and --true_boxes go with --model_dir.")
+        raise UserError(
+            "--proposals, --box_order and --true_boxes go with a model, and not with --results."
+        )
     output_dir = args.output_dir or Path("runs", "evaluation")
     _refuse_overwriting(args, output_dir, outputs.DETECTIONS, outputs.DATASET)
     dataset = read_dataset(args.data, args.images)
