@@ -18,7 +18,7 @@ from ctx_tf.models import storage
 from ctx_tf.training.folder import CHECKPOINT_FILE
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "train.py"
-STEPS = {"base": 6, "mil": 3, "add_ons": 3, "context": 4, "links": 3}
+STEPS = {"base": 6, "prior": 3, "mil": 3, "add_ons": 3, "context": 4, "links": 3}
 # Unlike Adam, SGD shows a gradient of the wrong size.
 PARAMS = ["Stage.optimizer='sgd'", "Loop.checkpoint_seconds=0", "LinkLoss.iou=0.05"]
 PARAMS += ["LinkLoss.person_threshold=0.0", "Stage.clip_norm=1.0"]
