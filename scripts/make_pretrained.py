@@ -25,7 +25,7 @@ from ctx_tf.training.validation import detect
 HUB_MODEL = "facebook/detr-resnet-50@1d5f47bd3bdd2c4bbfa585418ffe6da5028b4c0b"
 HUB_PARTS = "trunk", "proposer"
 CANVASES = (800, 1088), (1088, 800), (800, 1216), (1216, 800), (800, 1344), (1344, 800)
-"""DETR's own size. The heads are trained on the default canvases, at a third of the cost."""
+"""DETR's own size. The heads are trained on the default canvases, which are far smaller."""
 WATCHED = 20
 """Validation images for training's closing score. `evaluate` scores the shipped model."""
 
