@@ -1,31 +1,28 @@
-"""Which person wears or holds each object, as a label (eq. 1).
-
-A objects, P people. Boxes are (x1, y1, x2, y2).
-"""
+"""Which classes are worn or held, and by which person each such object is, as a label."""
 
 import logging
+import math
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ctx_tf.data.dataset import NO_OWNER, Category, Example
-from ctx_tf.data.masks import Mask, read_mask
+from ctx_tf.data.nearest import box_distances, nearest_people, nearest_within_reach, sizes
 from ctx_tf.errors import UserError
 
 logger = logging.getLogger(__name__)
 
 MAX_DISTANCE = 0.15
+PLAYED_AT_A_DISTANCE = {"sports ball": 1.0}
 PAPER_ADD_ONS = (
     "backpack", "umbrella", "handbag", "tie", "suitcase", "skis", "snowboard", "sports ball",
     "baseball bat", "baseball glove", "skateboard", "surfboard", "tennis racket", "wine glass",
     "cell phone",
 )  # fmt: skip
 _SURVEYED_IMAGES = 5000
-
-Boxes = NDArray[np.floating]
 
 
 @dataclass(frozen=True)
@@ -39,6 +36,12 @@ class Roles:
     max_distance: float | None = MAX_DISTANCE
     """The widest gap between an object and its owner, in units of the square root of the area of
     the owner's box. None is the paper's rule: any object has an owner if the image has a person."""
+    class_distances: Mapping[str, float] = field(default_factory=dict)
+    """The add-ons that have a limit of their own, in place of `max_distance`."""
+
+    def limit(self, add_on: str) -> float:
+        default = math.inf if self.max_distance is None else self.max_distance
+        return self.class_distances.get(add_on, default)
 
 
 def choose_roles(
@@ -48,8 +51,13 @@ def choose_roles(
     add_ons: Sequence[str] | None = None,
     required_items: Sequence[str] = (),
     max_distance: float | None = MAX_DISTANCE,
+    class_distances: Mapping[str, float] | None = None,
 ) -> Roles:
-    """Finds the named classes regardless of case, and picks add-ons where none are given."""
+    """Finds the named classes regardless of case, and picks add-ons where none are given.
+
+    Args:
+        class_distances: None widens the limit for the add-ons in PLAYED_AT_A_DISTANCE.
+    """
     names = [category.name for category in categories]
     person = _exact_name(person, names, "person class")
     required = _exact_names(required_items, names, "required item")
@@ -67,15 +75,17 @@ def choose_roles(
         )
     if max_distance is not None and not max_distance >= 0:
         raise UserError(f"max_distance must be None or at least 0, not {max_distance}.")
+    roles = Roles(person, chosen, required, max_distance)
+    limits = _own_limits(roles, class_distances, names)
     logger.info('Add-ons of "%s": %s.', person, ", ".join(chosen))
-    return Roles(person, chosen, required, max_distance)
+    return replace(roles, class_distances=limits)
 
 
 def attach(example: Example, categories: Sequence[Category], roles: Roles) -> Example:
     """The example with an owner, or NO_OWNER, for each add-on.
 
     Links that the annotations state are kept. Otherwise the owner is the nearest person by eq. 1
-    among those within `roles.max_distance`. Crowd regions neither own nor are owned.
+    among those within its class's limit. Crowd regions neither own nor are owned.
     """
     people = objects_named(example, categories, [roles.person])
     items = objects_named(example, categories, roles.add_ons)
@@ -84,7 +94,8 @@ def attach(example: Example, categories: Sequence[Category], roles: Roles) -> Ex
         stated = items[np.isin(example.owners[items], people)]
         owners[stated] = example.owners[stated]
     elif len(people) and len(items):
-        nearest = _nearest_people(example, items, people, roles.max_distance)
+        limits = [roles.limit(categories[label].name) for label in example.labels[items]]
+        nearest = nearest_people(example, items, people, limits)
         owners[items] = np.where(nearest == NO_OWNER, NO_OWNER, people[nearest])
     return replace(example, owners=owners)
 
@@ -97,77 +108,23 @@ def objects_named(
     return np.flatnonzero(wanted[example.labels] & ~example.crowd)
 
 
-def box_distances(items: Boxes, people: Boxes) -> NDArray[np.floating]:
-    """[A, P] eq. 1 on boxes: how far the object's farthest corner is from the person's box."""
-    overhang = np.maximum(people[:, :2] - items[:, None, :2], items[:, None, 2:] - people[:, 2:])
-    return np.linalg.norm(overhang.clip(0), axis=-1)
-
-
-def centre_distances(items: Boxes, people: Boxes) -> NDArray[np.floating]:
-    """[A, P] between the boxes' centres."""
-    offsets = items[:, None] - people
-    return np.linalg.norm(offsets[..., :2] + offsets[..., 2:], axis=-1) / 2
-
-
-def nearest_within_reach(
-    costs: NDArray[np.floating], items: Boxes, people: Boxes, max_distance: float | None
-) -> NDArray[np.intp]:
-    """[A] the person of least cost [A, P] among those whose box is near enough, or NO_OWNER.
-
-    Of equal costs, as for an object inside two boxes, the nearer centre wins.
-    """
-    if not len(people):
-        return np.full(len(items), NO_OWNER)
-    apart = np.maximum(people[:, :2] - items[:, None, 2:], items[:, None, :2] - people[:, 2:])
-    near = np.linalg.norm(apart.clip(0), axis=-1) <= _reach(people, max_distance)
-    best = np.lexsort((centre_distances(items, people), costs, ~near))[:, 0]
-    return np.where(near.any(axis=1), best, NO_OWNER)
-
-
-def _reach(people: Boxes, max_distance: float | None) -> NDArray[np.floating]:
-    if max_distance is None:
-        return np.full(len(people), np.inf)
-    return max_distance * _sizes(people)
-
-
-def _sizes(boxes: Boxes) -> NDArray[np.floating]:
-    return np.sqrt(np.prod(boxes[:, 2:] - boxes[:, :2], axis=1))
-
-
-def _nearest_people(
-    example: Example, items: NDArray[np.intp], people: NDArray[np.intp], max_distance: float | None
-) -> NDArray[np.intp]:
-    """[A] indices into `people`. Boxes decide wherever a missing mask might change the answer."""
-    item_boxes, person_boxes = example.boxes[items], example.boxes[people]
-    by_box = box_distances(item_boxes, person_boxes)
-    nearest = nearest_within_reach(by_box, item_boxes, person_boxes, max_distance)
-    reach = _reach(person_boxes, max_distance)
-    person_masks = [read_mask(example, person) for person in people]
-    unmasked = np.array([mask is None for mask in person_masks])
-    for a, item in enumerate(items):
-        if mask := read_mask(example, item):
-            owner, distance = _nearest_mask(mask, person_masks, reach)
-            rivals = unmasked & (by_box[a] <= distance)
-            rival = nearest_within_reach(
-                by_box[a, None, rivals], item_boxes[a, None], person_boxes[rivals], max_distance
+def _own_limits(
+    roles: Roles, asked: Mapping[str, float] | None, names: list[str]
+) -> dict[str, float]:
+    if asked is None:
+        usual = {name: PLAYED_AT_A_DISTANCE.get(_plain(name), 0.0) for name in roles.add_ons}
+        return {name: limit for name, limit in usual.items() if limit > roles.limit(name)}
+    if not isinstance(asked, Mapping):
+        raise UserError(f"class_distances must be like {PLAYED_AT_A_DISTANCE}, not {asked!r}.")
+    limits = {_exact_name(name, names, "add-on"): limit for name, limit in asked.items()}
+    for name, limit in limits.items():
+        if name not in roles.add_ons:
+            raise UserError(
+                f'class_distances names "{name}", but the add-ons are: {", ".join(roles.add_ons)}.'
             )
-            if rival[0] == NO_OWNER:
-                nearest[a] = owner
-    return nearest
-
-
-def _nearest_mask(
-    item: Mask, people: list[Mask | None], reach: NDArray[np.floating]
-) -> tuple[int, float]:
-    """Eq. 1. People are tried in order of a lower bound, so that most are never decoded."""
-    owner, least = NO_OWNER, np.inf
-    bounds = [(item.overhang(mask), p, mask) for p, mask in enumerate(people) if mask]
-    for bound, p, person in sorted(bounds):
-        if bound >= least:
-            break
-        if item.is_within(reach[p], person) and (distance := item.distance_to(person)) < least:
-            owner, least = p, distance
-    return owner, least
+        if not (isinstance(limit, int | float) and 0 <= limit < math.inf):
+            raise UserError(f'The distance for "{name}" must be a number from 0 up, not {limit!r}.')
+    return limits
 
 
 def _likely_add_ons(
@@ -204,7 +161,7 @@ def _mostly_on_people(
         np.add.at(totals, labels, 1)
         if len(people):
             owners = nearest_within_reach(box_distances(boxes, people), boxes, people, MAX_DISTANCE)
-            smaller = _sizes(boxes) < _sizes(people)[owners]
+            smaller = sizes(boxes) < sizes(people)[owners]
             np.add.at(on_people, labels, (owners != NO_OWNER) & smaller)
     return {categories[k].name for k in np.flatnonzero(on_people > totals / 2).tolist()}
 

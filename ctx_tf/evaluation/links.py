@@ -11,16 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ctx_tf.data.attachments import (
-    Boxes,
-    Roles,
-    box_distances,
-    centre_distances,
-    nearest_within_reach,
-    objects_named,
-)
+from ctx_tf.data.attachments import Roles, objects_named
 from ctx_tf.data.dataset import NO_OWNER, Category, Example
 from ctx_tf.data.detections import Detections
+from ctx_tf.data.nearest import Boxes, box_distances, centre_distances, nearest_within_reach
 from ctx_tf.evaluation.coco import Matches, match, overlaps
 from ctx_tf.evaluation.statistics import Statistic, paired_bootstrap, ratio, share
 
@@ -142,12 +136,13 @@ def _outcomes(
             owners = {people[p] for p, who in enumerate(identities) if who in links[item]}
             right = {
                 name: bool(owners)
-                and people[nearest_within_reach(rule(*boxes), *boxes, None)[0]] in owners
+                and people[nearest_within_reach(rule(*boxes), *boxes, np.inf)[0]] in owners
                 for name, rule in BOX_RULES.items()
             }
             yield _Outcome(image, True, bool(owners), {"model": linked in owners, **right})
         elif not links[item] and people:
-            by_box = nearest_within_reach(box_distances(*boxes), *boxes, roles.max_distance)[0]
+            limit = roles.limit(categories[example.labels[item]].name)
+            by_box = nearest_within_reach(box_distances(*boxes), *boxes, limit)[0]
             right = {"model": linked not in people, "box_distance": by_box == NO_OWNER}
             yield _Outcome(image, False, False, right)
 

@@ -155,6 +155,8 @@ def known_roles(roles: Roles, categories: Sequence[Category]) -> Roles | None:
     if not person or not add_ons:
         logger.warning('The data lacks "%s" or its add-ons, so links are not scored.', roles.person)
         return None
-    return Roles(
-        person[0], tuple(dict.fromkeys(add_ons)), known(roles.required_items), roles.max_distance
-    )
+    limits = {
+        ours: limit for name, limit in roles.class_distances.items() for ours in known([name])
+    }
+    add_ons, required = tuple(dict.fromkeys(add_ons)), known(roles.required_items)
+    return Roles(person[0], add_ons, required, roles.max_distance, limits)

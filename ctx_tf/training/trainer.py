@@ -161,7 +161,9 @@ def _differences(old: Any, new: Any, path: str = "") -> list[str]:
             for key in sorted(old.keys() | new.keys())
             for found in _differences(old.get(key), new.get(key), f"{path}.{key}")
         ]
-    return [] if old == new else [path.replace(".settings", "").lstrip(".")]
+    if old == new or (old is None and new == {}):  # A saved run may predate an empty setting.
+        return []
+    return [path.replace(".settings", "").lstrip(".")]
 
 
 def _run_stage(planned: Planned, loop: Loop) -> None:

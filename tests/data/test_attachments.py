@@ -7,8 +7,9 @@ from pycocotools import mask as rle_api
 from scipy.ndimage import distance_transform_edt
 from scoring_cases import CATEGORIES, DOG, HELMET, PERSON, VEST, example
 
-from ctx_tf.data.attachments import PAPER_ADD_ONS, Roles, attach, box_distances, choose_roles
+from ctx_tf.data.attachments import PAPER_ADD_ONS, Roles, attach, choose_roles
 from ctx_tf.data.dataset import Category
+from ctx_tf.data.nearest import box_distances, nearest_within_reach
 from ctx_tf.errors import UserError
 
 ROLES = Roles("Person", ("helmet", "vest"))
@@ -84,6 +85,39 @@ def test_the_limit_is_on_the_gap_not_the_length(masked):
     assert owners(objects, masks=masks, roles=PAPER) == [-1, 0, 0, -1]
 
 
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("roles", [ROLES, PAPER])
+def test_a_class_may_have_a_limit_of_its_own(masked, roles):
+    near, middling, far = ((x, 50, x + 10, 60) for x in (55, 120, 160))  # LEFT's size is 100.
+    objects = [LEFT, *((kind, box) for kind in (HELMET, VEST) for box in (near, middling, far))]
+    masks = [polygon(*box) for _, box in objects] if masked else None
+    found = owners(objects, masks=masks, roles=replace(roles, class_distances={"helmet": 1.0}))
+    assert found[1:4] == [0, 0, -1]
+    assert found[4:] == ([0, 0, 0] if roles is PAPER else [0, -1, -1])
+
+
+def test_without_a_limit_even_an_empty_box_is_in_reach():
+    items, people = np.array([[50.0, 50, 60, 60]]), np.zeros((1, 4))
+    assert nearest_within_reach(np.zeros((1, 1)), items, people, np.inf).tolist() == [0]
+
+
+@pytest.mark.parametrize(
+    ("settings", "limits"),
+    [
+        ({}, [1, 0.15]),
+        ({"max_distance": 0}, [1, 0]),
+        ({"max_distance": 2}, [2, 2]),
+        ({"max_distance": None}, [np.inf, np.inf]),
+        ({"class_distances": {}}, [0.15, 0.15]),
+        ({"class_distances": {"TIE": 0}}, [0.15, 0]),
+    ],
+)
+def test_a_ball_is_played_from_further_off(settings, limits):
+    categories = [Category(k, name) for k, name in enumerate(["person", "Sports_Ball", "tie"])]
+    roles = choose_roles(categories, [], **settings)
+    assert [roles.limit(name) for name in roles.add_ons] == limits
+
+
 def test_crowds_and_empty_images():
     objects = [LEFT, RIGHT, (VEST, (10, 50, 40, 90))]
     assert owners(objects, crowd=[0], roles=PAPER) == [-1, -1, 1]
@@ -130,6 +164,11 @@ def test_names_match_regardless_of_case():
         ({"add_ons": ["person"]}, "cannot be both"),
         ({}, "Found no class"),
         ({"add_ons": ["vest"], "max_distance": -1}, "at least 0"),
+        ({"add_ons": ["vest"], "class_distances": {"hat": 1}}, 'add-on "hat"'),
+        ({"add_ons": ["vest"], "class_distances": {"helmet": 1}}, "the add-ons are: vest"),
+        ({"add_ons": ["vest"], "class_distances": {"vest": -1}}, "from 0 up"),
+        ({"add_ons": ["vest"], "class_distances": {"vest": None}}, "from 0 up"),
+        ({"add_ons": ["vest"], "class_distances": ["vest"]}, "must be like"),
     ],
 )
 def test_mistakes_are_named(settings, message):

@@ -6,7 +6,7 @@ from scoring_cases import CATEGORIES, HELMET, PERSON, VEST, example, found
 
 from ctx_tf.data.attachments import Roles
 from ctx_tf.evaluation.links import score_links
-from ctx_tf.evaluation.outputs import evaluate, summary
+from ctx_tf.evaluation.outputs import evaluate, known_roles, summary
 from ctx_tf.evaluation.person import predictor_ap
 
 ROLES = Roles("Person", ("helmet", "vest"), ("helmet",))
@@ -50,6 +50,16 @@ def test_wrong_and_missing_links_are_wrong(owner):
     links = metrics([-1, -1, owner, 0])["links"]
     assert links["accuracy"]["model"]["value"] == links["unheld"]["model"]["value"] == 0
     assert links["gain_over_best_rule"] == {"value": -1, "interval": (-1, -1)}
+
+
+def test_the_truth_and_the_box_rule_keep_to_a_class_limit():
+    roles = Roles("person", ("Helmet",), class_distances={"Helmet": 3})  # LOOSE is 2.3 from TALL.
+    links = metrics([-1, -1, 0, 0], roles=roles)["links"]
+    assert counts(links["accuracy"])["model"] == (2, 2)
+    stated = score_links(
+        CATEGORIES, [SCENE], [found(ROWS)], [{3: set()}], known_roles(roles, CATEGORIES), 0.5
+    )
+    assert counts(stated["unheld"]) == {"box_distance": (0, 1)}
 
 
 def test_only_people_above_the_threshold_own():
