@@ -90,7 +90,8 @@ def _names(folders: Sequence[Path]) -> list[str]:
 def _roles(
     metrics: Sequence[dict[str, Any]], categories: Sequence[Category], examples: Sequence[Example]
 ) -> Roles | None:
-    stated: dict[str, Any] = next((m["roles"] for m in metrics if m.get("roles")), {})
+    each = ({"class_distances": {}, **m["roles"]} for m in metrics if m.get("roles"))
+    stated: dict[str, Any] = next(each, {})
     try:
         return choose_roles(categories, examples, **stated)
     except UserError:
