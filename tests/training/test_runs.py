@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 import signal
 import socket
 import subprocess
@@ -122,13 +123,26 @@ def test_a_killed_or_terminated_run_resumes_to_the_same_weights(unbroken, start,
 
 @pytest.mark.parametrize(
     ("binding", "named"),
-    [("Rpn.count=40", "detector.proposer.count"), ("generate_scenes.seed=9", "differs in: data")],
+    [
+        ("Rpn.count=40", "detector.proposer.count"),
+        ("generate_scenes.seed=9", "differs in: data"),
+        ("choose_roles.class_distances={'ball': 1}", "differs in: roles.class_distances.ball"),
+    ],
 )
 def test_a_folder_with_another_run_is_refused(unbroken, capsys, binding, named):
     before = {path: path.read_bytes() for path in unbroken.glob("*.*")}
     assert train(unbroken, "gin/full.gin", steps=STEPS, params=[*PARAMS, binding]) == 1
     assert named in capsys.readouterr().err
     assert before == {path: path.read_bytes() for path in unbroken.glob("*.*")}
+
+
+def test_a_run_saved_without_class_distances_resumes(unbroken, tmp_path):
+    folder = shutil.copytree(unbroken, tmp_path / "run")
+    arrays, saved = storage.read_model(folder)
+    del saved["roles"]["class_distances"], saved["run"]["config"]["roles"]["class_distances"]
+    storage.write_arrays(folder / storage.MODEL_FILE, arrays, saved)
+    assert train(folder, "gin/full.gin", steps=STEPS, params=PARAMS) == 0
+    assert_same_model(folder, unbroken, 0)
 
 
 def test_the_control_from_a_context_run_is_the_control_from_scratch(unbroken, tmp_path, capsys):
