@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -90,13 +90,13 @@ def roles_of(model: "Model", required_items: list[str] | None) -> "Roles | None"
         return roles
     if roles is None or not model.detector.links_objects:
         raise UserError("--required_items needs a model from gin/person.gin or gin/full.gin.")
-    asked = choose_roles(model.categories, (), **asdict(roles) | {"required_items": required_items})
+    asked = choose_roles(model.categories, (), roles.person, roles.add_ons, required_items)
     if unlinked := [name for name in asked.required_items if name not in roles.add_ons]:
         raise UserError(
             f"The model does not link {', '.join(unlinked)} to people. Its add-ons are:"
             f" {', '.join(roles.add_ons)}."
         )
-    return asked
+    return replace(roles, required_items=asked.required_items)
 
 
 def fraction(text: str) -> float:
