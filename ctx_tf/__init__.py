@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ctx_tf.serving.predictor import Predictor
+    from ctx_tf.inference.predictor import Predictor
 
 
 def load(model_dir: str | os.PathLike[str] | None = None) -> "Predictor":
     """Opens a folder that `train` wrote, or the pretrained model: `load().predict(images)`."""
-    from ctx_tf.serving.predictor import Predictor, load_for_inference
+    from ctx_tf.inference.predictor import Predictor, load_for_inference
 
     return Predictor(load_for_inference(None if model_dir is None else Path(model_dir)))

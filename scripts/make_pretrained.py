@@ -10,15 +10,15 @@ from ctx_tf.data.canvas import Canvases
 from ctx_tf.data.readers import read_dataset
 from ctx_tf.data.splits import hold_out
 from ctx_tf.evaluation.threshold import operating_threshold
+from ctx_tf.hardware import choose_hardware
+from ctx_tf.inference.predictor import load_for_inference
 from ctx_tf.models import storage
-from ctx_tf.models.detr import Detr
-from ctx_tf.models.trunks import ResNet
-from ctx_tf.serving.predictor import load_for_inference
+from ctx_tf.models.proposals.detr import Detr
+from ctx_tf.models.trunks.resnet import ResNet
+from ctx_tf.training.batches import Feed
 from ctx_tf.training.cache import FeatureCache
 from ctx_tf.training.config import parse_config
-from ctx_tf.training.feed import Feed
-from ctx_tf.training.frozen import FrozenPieces
-from ctx_tf.training.hardware import choose_hardware
+from ctx_tf.training.frozen_steps import FrozenPieces
 from ctx_tf.training.trainer import CALIBRATION_SEED, CALIBRATION_SHARE, train
 from ctx_tf.training.validation import detect
 

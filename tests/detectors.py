@@ -4,15 +4,15 @@ import keras
 import numpy as np
 
 from ctx_tf.layers import Heatmaps, RelationContext
-from ctx_tf.models.add_ons import AddOnPredictor
+from ctx_tf.models.contexts.add_ons import AddOnPredictor
+from ctx_tf.models.contexts.local_scene import LocalSceneContext
+from ctx_tf.models.contexts.person import PersonContext
 from ctx_tf.models.detector import Detector
-from ctx_tf.models.heads import BoxCoder, BoxHead
-from ctx_tf.models.local_scene import LocalSceneContext
+from ctx_tf.models.heads.box_head import BoxCoder, BoxHead
+from ctx_tf.models.heads.selection import Selection
 from ctx_tf.models.necks import Fpn
-from ctx_tf.models.person import PersonContext
-from ctx_tf.models.rpn import Rpn
-from ctx_tf.models.selection import Selection
-from ctx_tf.models.trunks import PlainTrunk
+from ctx_tf.models.proposals.rpn import Rpn
+from ctx_tf.models.trunks.resnet import PlainTrunk
 
 CLASSES = ("helmet", "person", "dog", "vest")
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from ctx_tf.data.dataset import Category, Example
-from ctx_tf.data.detections import Detections
+from ctx_tf.structures.detections import Detections
 
 CATEGORIES = (
     Category(0, "Person", "people"),

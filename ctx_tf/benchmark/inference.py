@@ -26,16 +26,16 @@ from ctx_tf.data.canvas import Canvases
 from ctx_tf.data.images import read_image
 from ctx_tf.data.pipeline import on_canvas
 from ctx_tf.errors import UserError
+from ctx_tf.export.signatures import ENCODED, INPUT
+from ctx_tf.inference.predictor import Predictor
+from ctx_tf.inference.runner import traced
 from ctx_tf.layers.base import describe, revive
 from ctx_tf.models import storage
+from ctx_tf.models.contexts.person import PersonContext
 from ctx_tf.models.detector import Detector
-from ctx_tf.models.person import PersonContext
-from ctx_tf.models.proposers import Proposals
+from ctx_tf.models.heads.selection import Selection
+from ctx_tf.models.proposals.base import Proposals
 from ctx_tf.models.scene import Scene
-from ctx_tf.models.selection import Selection
-from ctx_tf.serving.passes import traced
-from ctx_tf.serving.predictor import Predictor
-from ctx_tf.serving.signatures import ENCODED, INPUT
 
 PEOPLE = 10
 _MIXED_SIZES = 24

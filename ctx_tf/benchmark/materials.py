@@ -26,10 +26,10 @@ from ctx_tf.data.images import find_images, image_size, read_image
 from ctx_tf.data.readers import read_dataset
 from ctx_tf.data.splits import select_split
 from ctx_tf.errors import UserError
+from ctx_tf.export.saved_model import export
+from ctx_tf.inference.predictor import load_for_inference
 from ctx_tf.models.detector import Detector
 from ctx_tf.models.storage import Model, read_model, save_model
-from ctx_tf.serving.export import export
-from ctx_tf.serving.predictor import load_for_inference
 from ctx_tf.training.config import parse_config
 
 DEFAULT_CONFIG, SAME_SIZE_CONFIG = "gin/full.gin", "gin/coco_r50_fpn.gin"

@@ -25,12 +25,12 @@ from ctx_tf.data.dataset import Example
 from ctx_tf.data.pipeline import training_batches
 from ctx_tf.data.readers import read_dataset
 from ctx_tf.data.splits import with_validation
+from ctx_tf.hardware import Hardware, choose_hardware
 from ctx_tf.models.detector import Detector
 from ctx_tf.models.storage import load_model
+from ctx_tf.training.batches import Feed
 from ctx_tf.training.config import parse_config
-from ctx_tf.training.feed import Feed
-from ctx_tf.training.frozen import FrozenPieces
-from ctx_tf.training.hardware import Hardware, choose_hardware
+from ctx_tf.training.frozen_steps import FrozenPieces
 from ctx_tf.training.loop import Loop
 from ctx_tf.training.stages import Schedule
 from ctx_tf.training.step import Stepper

@@ -11,7 +11,7 @@ from ctx_tf.errors import UserError
 if TYPE_CHECKING:
     from ctx_tf.data.attachments import Roles
     from ctx_tf.data.dataset import Category, Example
-    from ctx_tf.models.proposers import Proposer
+    from ctx_tf.models.proposals.base import Proposer
     from ctx_tf.models.storage import Model
 
 
@@ -47,7 +47,7 @@ def proposals_for(
 ) -> "Sequence[Example]":
     """The examples with the boxes of --proposals, which a FileProposer needs and no other takes."""
     from ctx_tf.data.proposals import with_proposals
-    from ctx_tf.models.proposers import FileProposer
+    from ctx_tf.models.proposals.base import FileProposer
 
     if not isinstance(proposer, FileProposer):
         if args.proposals or args.box_order:

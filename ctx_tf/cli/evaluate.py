@@ -10,7 +10,7 @@ from ctx_tf.errors import UserError
 
 if TYPE_CHECKING:
     from ctx_tf.data.dataset import Dataset, Example
-    from ctx_tf.data.detections import Detections
+    from ctx_tf.structures.detections import Detections
 
 Scored = tuple[Sequence["Example"], list["Detections"], dict[str, Any]]
 
@@ -95,12 +95,12 @@ def _score_model(args: argparse.Namespace, dataset: "Dataset") -> Scored:
     _quiet.import_tensorflow()
 
     from ctx_tf.data.canvas import Canvases
+    from ctx_tf.data.digests import labels_digest
     from ctx_tf.data.images import verify_images
     from ctx_tf.data.splits import select_split, subset, with_validation
-    from ctx_tf.serving.predictor import load_for_inference
-    from ctx_tf.training.digests import labels_digest
-    from ctx_tf.training.feed import Feed
-    from ctx_tf.training.hardware import choose_hardware
+    from ctx_tf.hardware import choose_hardware
+    from ctx_tf.inference.predictor import load_for_inference
+    from ctx_tf.training.batches import Feed
     from ctx_tf.training.validation import assess, renumbered
 
     hardware = choose_hardware(mixed_precision=False)

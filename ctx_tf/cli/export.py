@@ -24,8 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from ctx_tf.data.images import MAX_PIXELS
-    from ctx_tf.serving.export import export
-    from ctx_tf.serving.predictor import load_for_inference
+    from ctx_tf.export.saved_model import export
+    from ctx_tf.inference.predictor import load_for_inference
 
     model = load_for_inference(args.model_dir)
     max_pixels = args.max_megapixels * 10**6 if args.max_megapixels else MAX_PIXELS

@@ -12,7 +12,7 @@ from ctx_tf.cli import _flags, _quiet
 from ctx_tf.errors import UserError
 
 if TYPE_CHECKING:
-    from ctx_tf.serving.predictor import Prediction
+    from ctx_tf.inference.predictor import Prediction
 
 logger = logging.getLogger(__name__)
 
@@ -55,11 +55,11 @@ def run(args: argparse.Namespace) -> None:
     _quiet.import_tensorflow()
 
     import ctx_tf
-    from ctx_tf.data.people import people_report
     from ctx_tf.data.results import to_rows
     from ctx_tf.files import write_atomically
+    from ctx_tf.inference.external.sources import read_given
     from ctx_tf.progress import progress
-    from ctx_tf.serving.given import read_given
+    from ctx_tf.reporting.people import people_report
 
     predictor = ctx_tf.load(args.model_dir)
     model = predictor.model

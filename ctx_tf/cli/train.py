@@ -12,7 +12,7 @@ from ctx_tf.cli import _flags, _quiet
 
 if TYPE_CHECKING:
     from ctx_tf.data.dataset import Dataset
-    from ctx_tf.models.proposers import FileProposer
+    from ctx_tf.models.proposals.base import FileProposer
     from ctx_tf.training.trainer import Result
 
 logger = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
     dataset = None if args.data is None else read_dataset(args.data, args.images)
     _quiet.import_tensorflow()
 
-    from ctx_tf.data.scenes import generate_scenes
+    from ctx_tf.data.synthetic.scenes import generate_scenes
     from ctx_tf.evaluation.outputs import summary
     from ctx_tf.training.config import parse_config
     from ctx_tf.training.trainer import train
@@ -71,7 +71,7 @@ def _file_proposer() -> "FileProposer | None":
     """The config's, if it has one. No other part may be built before the hardware is chosen."""
     import gin
 
-    from ctx_tf.models.proposers import FileProposer
+    from ctx_tf.models.proposals.base import FileProposer
 
     bound = gin.get_bindings("Detector", resolve_references=False).get("proposer")
     is_reference = isinstance(bound, gin.config.ConfigurableReference)

@@ -9,9 +9,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from ctx_tf.data.dataset import NO_OWNER, Category, Example
+from ctx_tf.data.dataset import Category, Example
 from ctx_tf.data.nearest import box_distances, nearest_people, nearest_within_reach, sizes
 from ctx_tf.errors import UserError
+from ctx_tf.structures.detections import NO_OWNER
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ctx_tf.data.dataset import NO_OWNER, Category, Dataset, Example, Id
+from ctx_tf.data.dataset import Category, Dataset, Example
+from ctx_tf.structures.detections import NO_OWNER, Id
 
 WRITER = "Written by ctx-tf"
 

@@ -7,10 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-Id = int | str
-"""An id as the user wrote it."""
-
-NO_OWNER = -1
+from ctx_tf.structures.detections import Id
 
 
 class ImageSource(Protocol):

@@ -8,8 +8,9 @@ each object, and infinite for no limit.
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ctx_tf.data.dataset import NO_OWNER, Example
+from ctx_tf.data.dataset import Example
 from ctx_tf.data.masks import Mask, read_mask
+from ctx_tf.structures.detections import NO_OWNER
 
 Boxes = NDArray[np.floating]
 

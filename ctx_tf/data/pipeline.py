@@ -11,9 +11,10 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from ctx_tf.data.canvas import Canvases, resized_boxes
-from ctx_tf.data.dataset import NO_OWNER, Example
+from ctx_tf.data.dataset import Example
 from ctx_tf.data.images import read_image
 from ctx_tf.ops.images import place
+from ctx_tf.structures.detections import NO_OWNER
 
 _FEWEST_BOXES = 16
 _MOST_LOADERS = 16

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ctx_tf.data.dataset import NO_OWNER, Category, Example, Id
-from ctx_tf.data.detections import Detections
+from ctx_tf.data.dataset import Category, Example
 from ctx_tf.errors import UserError
+from ctx_tf.structures.detections import NO_OWNER, Detections, Id
 
 logger = logging.getLogger(__name__)
 

@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 from pycocotools import mask as rle_api
 
 from ctx_tf.data.dataset import Category, Example
-from ctx_tf.data.detections import Detections
 from ctx_tf.data.results import to_xywh
 from ctx_tf.errors import UserError
+from ctx_tf.structures.detections import Detections
 
 IOUS = tuple(np.linspace(0.5, 0.95, 10))
 RECALLS = np.linspace(0.0, 1.0, 101)

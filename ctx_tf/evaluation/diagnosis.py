@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ctx_tf.data.dataset import Category, Example
-from ctx_tf.data.detections import Detections
 from ctx_tf.evaluation.coco import UNMATCHED, Matches, overlaps
 from ctx_tf.evaluation.precision import average_precision
 from ctx_tf.evaluation.statistics import mean_defined, or_none
+from ctx_tf.structures.detections import Detections
 
 NEAR_MISS = 0.1
 """The least IoU with an object of its own class that makes a false positive mislocalised."""

@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ctx_tf.data.attachments import Roles, objects_named
-from ctx_tf.data.dataset import NO_OWNER, Category, Example
-from ctx_tf.data.detections import Detections
+from ctx_tf.data.dataset import Category, Example
 from ctx_tf.data.nearest import Boxes, box_distances, centre_distances, nearest_within_reach
 from ctx_tf.evaluation.coco import Matches, match, overlaps
 from ctx_tf.evaluation.statistics import Statistic, paired_bootstrap, ratio, share
+from ctx_tf.structures.detections import NO_OWNER, Detections
 
 TrueLinks = Mapping[int, Collection[int]]
 """For an image, each object's acceptable owners: none if it is unheld. Objects that are not

@@ -10,12 +10,12 @@ from typing import Any
 from ctx_tf.data.attachments import Roles, attach
 from ctx_tf.data.coco_writer import to_coco
 from ctx_tf.data.dataset import Category, Example
-from ctx_tf.data.detections import Detections
 from ctx_tf.data.results import to_rows, to_xywh
 from ctx_tf.evaluation.coco import score
 from ctx_tf.evaluation.person import person_scores
 from ctx_tf.evaluation.statistics import Share
 from ctx_tf.files import write_atomically
+from ctx_tf.structures.detections import Detections
 
 logger = logging.getLogger(__name__)
 

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from ctx_tf.data.attachments import Roles, attach, objects_named
-from ctx_tf.data.dataset import NO_OWNER, Category, Example
-from ctx_tf.data.detections import Detections
-from ctx_tf.data.people import lacks
+from ctx_tf.data.dataset import Category, Example
 from ctx_tf.evaluation.coco import UNMATCHED, class_names, ignoring, match, score
 from ctx_tf.evaluation.links import has_links, score_links, true_links
 from ctx_tf.evaluation.precision import average_precision
 from ctx_tf.evaluation.statistics import mean_defined, or_none, share
+from ctx_tf.reporting.people import lacks
+from ctx_tf.structures.detections import NO_OWNER, Detections
 
 
 def person_scores(

@@ -10,12 +10,12 @@ from typing import Any
 
 from ctx_tf.data.attachments import Roles, choose_roles
 from ctx_tf.data.dataset import Category, Example
-from ctx_tf.data.detections import Detections
 from ctx_tf.data.readers import read_dataset
 from ctx_tf.data.results import read_results
 from ctx_tf.data.splits import select_split
 from ctx_tf.errors import UserError
 from ctx_tf.evaluation.outputs import DATASET, DETECTIONS, IMAGE_PATHS, METRICS
+from ctx_tf.structures.detections import Detections
 
 logger = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from ctx_tf.data.dataset import Category, Example
-from ctx_tf.data.detections import Detections
 from ctx_tf.evaluation.coco import Matches, match
+from ctx_tf.structures.detections import Detections
 
 DEFAULT_THRESHOLD = 0.5
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 from ctx_tf.errors import UserError
 from ctx_tf.layers.base import Part
 from ctx_tf.ops import relations
-from ctx_tf.ops.tensors import count_true, dims, in_xla
+from ctx_tf.ops.tensors import count_true, in_xla, shape_list
 
 PAPER_OVERLAPS = (0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
 
@@ -73,7 +73,7 @@ class RelationContext(Part):
         The context regions [B, T, 4] have features [B, T, F], and `valid` [B, T] marks real ones.
         """
         table = self._phi_table(tf.cast(features, tf.float32))
-        batch, count, clusters, levels, d1 = dims(table)
+        batch, count, clusters, levels, d1 = shape_list(table)
         table *= tf.cast(valid, tf.float32)[..., None, None, None]
         cluster = relations.nearest_cluster(relations.layout(boxes, regions), self.centres)
         level = relations.overlap_level(boxes, regions, self.overlaps)
@@ -86,7 +86,7 @@ class RelationContext(Part):
 
     def _phi_table(self, features: tf.Tensor) -> tf.Tensor:
         """Eq. 6 for every cluster and overlap level: [B, T, clusters, levels, d1]."""
-        batch, count, _ = dims(features)
+        batch, count, _ = shape_list(features)
         shape = [batch, count, self.clusters + len(self.overlaps), self.relation_width]
         phi = tf.reshape(tf.tensordot(features, self.kernels, 1), shape)  # Eq. 7.
         by_overlap = tf.pad(phi[:, :, self.clusters :], [[0, 0], [0, 0], [1, 0], [0, 0]])
@@ -107,7 +107,7 @@ class RelationContext(Part):
             values = evidence(table)
             return sum(tf.gather(values, column) for column in tf.unstack(rows, axis=-1))
         # Without XLA shapes may vary, so only the rows in use are computed.
-        batch, boxes, count = dims(rows)
+        batch, boxes, count = shape_list(rows)
         used, index = tf.unique(tf.reshape(rows, [-1]))
         values = evidence(tf.gather_nd(table, used[:, None]))
         box = tf.repeat(tf.range(batch * boxes), count)

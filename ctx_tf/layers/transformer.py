@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from ctx_tf.layers.base import Part
-from ctx_tf.ops.tensors import dims
+from ctx_tf.ops.tensors import shape_list
 
 _MASKED = -1e9
 _NORM_EPSILON = 1e-5
@@ -38,7 +38,7 @@ def sine_positions(extent: tf.Tensor, rows: Any, columns: Any, width: int) -> tf
 
     y, x = waves(rows, 0)[:, :, None], waves(columns, 1)[:, None]
     grid = tf.concat([y + tf.zeros_like(x), x + tf.zeros_like(y)], axis=-1)
-    return tf.reshape(grid, [dims(extent)[0], rows * columns, width])
+    return tf.reshape(grid, [shape_list(extent)[0], rows * columns, width])
 
 
 class Attention(Part):
@@ -54,14 +54,16 @@ class Attention(Part):
         depth = self.width // self.heads
         inputs = queries.values + queries.positions, source.values + source.positions, source.values
         q, k, v = (
-            tf.transpose(tf.reshape(layer(x), [*dims(x)[:2], self.heads, depth]), [0, 2, 1, 3])
+            tf.transpose(
+                tf.reshape(layer(x), [*shape_list(x)[:2], self.heads, depth]), [0, 2, 1, 3]
+            )
             for layer, x in zip(self.projections, inputs, strict=True)
         )
         logits = tf.matmul(q * depth**-0.5, k, transpose_b=True)
         if source.valid is not None:
             logits += tf.cast(tf.where(source.valid, 0.0, _MASKED), q.dtype)[:, None, None]
         mixed = tf.transpose(tf.matmul(tf.nn.softmax(logits), v), [0, 2, 1, 3])
-        return self.out(tf.reshape(mixed, [*dims(mixed)[:2], self.width]))
+        return self.out(tf.reshape(mixed, [*shape_list(mixed)[:2], self.width]))
 
 
 class TransformerLayer(Part):

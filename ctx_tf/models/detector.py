@@ -10,12 +10,12 @@ from ctx_tf.data.canvas import CANVAS_MULTIPLE, Canvases
 from ctx_tf.errors import UserError
 from ctx_tf.layers import RoiPool
 from ctx_tf.layers.base import Configured, Part, configurable
-from ctx_tf.models.context import Context
-from ctx_tf.models.heads import BoxCoder, BoxHead, Classifier
-from ctx_tf.models.proposers import Proposer, nothing_given
+from ctx_tf.models.contexts.base import Context
+from ctx_tf.models.heads.box_head import BoxCoder, BoxHead, Classifier
+from ctx_tf.models.heads.selection import Selection
+from ctx_tf.models.proposals.base import Proposer, nothing_given
 from ctx_tf.models.scene import Scene
-from ctx_tf.models.selection import Selection
-from ctx_tf.models.trunks import Trunk
+from ctx_tf.models.trunks.resnet import Trunk
 from ctx_tf.ops import boxes as box_ops
 
 DEFAULT_THRESHOLD = 0.5

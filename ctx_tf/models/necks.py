@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from ctx_tf.layers.base import Part, configurable
-from ctx_tf.ops.tensors import dims
+from ctx_tf.ops.tensors import shape_list
 
 
 @configurable
@@ -36,6 +36,6 @@ class Fpn(Part):
 
 
 def _doubled(maps: tf.Tensor) -> tf.Tensor:
-    batch, height, width, channels = dims(maps)
+    batch, height, width, channels = shape_list(maps)
     wide = tf.reshape(tf.concat([maps, maps], -1), [batch, height, 2 * width * channels])
     return tf.reshape(tf.concat([wide, wide], -1), [batch, 2 * height, 2 * width, channels])

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from ctx_tf.data.dataset import Category
-from ctx_tf.data.detections import Detections
 from ctx_tf.models.detector import Outputs
+from ctx_tf.structures.detections import Detections
 
 
 def to_detections(outputs: Outputs, categories: Sequence[Category]) -> Detections:

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import tensorflow as tf
 
 from ctx_tf.errors import UserError
-from ctx_tf.models.context import Advice, Context, Links, Tensors
-from ctx_tf.models.heads import Predictions
-from ctx_tf.models.proposers import Proposals
-from ctx_tf.models.selection import Found
+from ctx_tf.models.contexts.base import Advice, Context, Links, Tensors
+from ctx_tf.models.heads.box_head import Predictions
+from ctx_tf.models.heads.selection import Found
+from ctx_tf.models.proposals.base import Proposals
 from ctx_tf.ops import boxes as box_ops
 
 if TYPE_CHECKING:

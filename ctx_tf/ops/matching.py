@@ -5,7 +5,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from ctx_tf.ops import boxes as box_ops
-from ctx_tf.ops.tensors import best, dims
+from ctx_tf.ops.tensors import masked_top_k, shape_list
 
 CROWD_COVERAGE = 0.5
 """A box with more than this share inside a crowd region is never background."""
@@ -72,10 +72,10 @@ def sample(
 
     Returns indices [B, count], positives first, and which of them are real.
     """
-    noise = uniform(seeds, [dims(positive)[1]])
-    first, first_real = best(noise, positive, int(count * positive_share))
-    rest, rest_real = best(noise, negative, count)
+    noise = uniform(seeds, [shape_list(positive)[1]])
+    first, first_real = masked_top_k(noise, positive, int(count * positive_share))
+    rest, rest_real = masked_top_k(noise, negative, count)
     indices = tf.concat([first, rest], axis=1)
     order = -tf.broadcast_to(tf.range(indices.shape[1], dtype=tf.float32), tf.shape(indices))
-    chosen, real = best(order, tf.concat([first_real, rest_real], axis=1), count)
+    chosen, real = masked_top_k(order, tf.concat([first_real, rest_real], axis=1), count)
     return tf.gather(indices, chosen, batch_dims=1), real

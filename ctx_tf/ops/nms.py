@@ -3,7 +3,7 @@
 import tensorflow as tf
 
 from ctx_tf.ops import boxes as box_ops
-from ctx_tf.ops.tensors import best, dims, in_xla, take
+from ctx_tf.ops.tensors import batch_gather, in_xla, masked_top_k, shape_list
 
 _GROUPS_A_ROW = 32
 
@@ -36,7 +36,7 @@ def _by_fixed_point(
     groups: tf.Tensor,
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Iterates "kept unless a kept box beats it", whose one fixed point is the greedy answer."""
-    place = tf.range(dims(scores)[1])
+    place = tf.range(shape_list(scores)[1])
     mine, theirs = scores[:, :, None], scores[:, None, :]
     better = (theirs > mine) | ((theirs == mine) & (place[None, :] < place[:, None]))
     rivals = (box_ops.iou(boxes, boxes) > threshold) & (groups[:, :, None] == groups[:, None, :])
@@ -47,7 +47,7 @@ def _by_fixed_point(
         return tf.ensure_shape(now, kept.shape), tf.reduce_any(now != kept)
 
     kept, _ = tf.while_loop(lambda _, changed: changed, refine, (valid, tf.constant(True)))
-    return best(scores, kept, count)
+    return masked_top_k(scores, kept, count)
 
 
 def _by_scan(
@@ -78,8 +78,8 @@ def _by_scan(
     return tf.map_fn(one_image, images, fn_output_signature=(tf.int32, tf.bool))
 
 
-def take_kept(values: tf.Tensor, indices: tf.Tensor, real: tf.Tensor) -> tf.Tensor:
+def gather_kept(values: tf.Tensor, indices: tf.Tensor, real: tf.Tensor) -> tf.Tensor:
     """The rows that `nms` chose, with zeros for padding."""
-    rows = take(values, indices)
+    rows = batch_gather(values, indices)
     mask = real[(...,) + (None,) * (rows.shape.rank - 2)]
     return tf.where(mask, rows, tf.zeros_like(rows))

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from ctx_tf.ops import boxes as box_ops
-from ctx_tf.ops.tensors import dims, in_xla
+from ctx_tf.ops.tensors import in_xla, shape_list
 
 CANONICAL_SIZE, CANONICAL_STRIDE = 224, 16
 _BOXES_AT_ONCE = 48
@@ -24,15 +24,17 @@ def pack(levels: Sequence[tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
 
     Returns it with the row [L] where each level starts; each starts in column 1.
     """
-    width = dims(levels[0])[2]
-    padded = [tf.pad(x, [[0, 0], [1, 1], [1, 1 + width - dims(x)[2]], [0, 0]]) for x in levels]
-    tops = tf.cumsum(tf.stack([dims(x)[1] for x in padded]), exclusive=True) + 1
+    width = shape_list(levels[0])[2]
+    padded = [
+        tf.pad(x, [[0, 0], [1, 1], [1, 1 + width - shape_list(x)[2]], [0, 0]]) for x in levels
+    ]
+    tops = tf.cumsum(tf.stack([shape_list(x)[1] for x in padded]), exclusive=True) + 1
     return tf.concat(padded, axis=1), tops
 
 
 def read_cells(maps: tf.Tensor, rows: tf.Tensor, columns: tf.Tensor) -> tf.Tensor:
     """The entries [B, N, Y, X, C] of maps [B, H, W, C] at rows [B, N, Y] and columns [B, N, X]."""
-    batch, height, width, channels = dims(maps)
+    batch, height, width, channels = shape_list(maps)
     rows += tf.range(batch)[:, None, None] * height
     flat = rows[..., :, None] * width + columns[..., None, :]
     return tf.gather_nd(tf.reshape(maps, [-1, channels]), flat[..., None])
@@ -65,7 +67,7 @@ def crop_and_resize_max(
 def _by_crop_and_resize(
     maps: tf.Tensor, first: tf.Tensor, step: tf.Tensor, size: int, samples: int
 ) -> tf.Tensor:
-    (batch, count, _), (_, height, width, channels) = dims(first), dims(maps)
+    (batch, count, _), (_, height, width, channels) = shape_list(first), shape_list(maps)
     points = size * samples
     ends = tf.stack([first, first + step * (points - 1)], axis=-2)[..., ::-1]
     ends /= tf.cast(tf.stack([height, width]) - 1, tf.float32)

@@ -10,26 +10,26 @@ def in_xla() -> bool:
     return tf.__internal__.get_enclosing_xla_context() is not None
 
 
-def dims(tensor: tf.Tensor) -> list[Any]:
+def shape_list(tensor: tf.Tensor) -> list[Any]:
     """The shape, with Python integers wherever they are known."""
     dynamic = tf.shape(tensor)
     return [dynamic[axis] if size is None else size for axis, size in enumerate(tensor.shape)]
 
 
-def take(values: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
+def batch_gather(values: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
     """Each image's own rows: [B, N, ...] at [B, K] gives [B, K, ...]."""
     return tf.gather(values, indices, batch_dims=1)
 
 
 def pad_rows(values: tf.Tensor, count: int, fill: float = 0) -> tf.Tensor:
     """Pads [B, N, ...] to at least `count` rows."""
-    rows = dims(values)[1]
+    rows = shape_list(values)[1]
     missing = max(count - rows, 0) if isinstance(rows, int) else tf.maximum(count - rows, 0)
     paddings = [[0, 0], [0, missing]] + [[0, 0]] * (values.shape.rank - 2)
     return tf.pad(values, paddings, constant_values=tf.cast(fill, values.dtype))
 
 
-def best(scores: tf.Tensor, valid: tf.Tensor, count: int) -> tuple[tf.Tensor, tf.Tensor]:
+def masked_top_k(scores: tf.Tensor, valid: tf.Tensor, count: int) -> tuple[tf.Tensor, tf.Tensor]:
     """The indices [B, count] of the highest valid scores, in order, and which of them are real.
 
     Indices that are not real are 0.
@@ -52,7 +52,7 @@ def count_true(mask: tf.Tensor) -> tf.Tensor:
 
 def as_cells(maps: tf.Tensor, image_size: tf.Tensor, stride: int) -> tuple[tf.Tensor, tf.Tensor]:
     """Maps [B, H, W, C] as [B, H * W, C], and which of those cells show some of their image."""
-    batch, rows, columns, channels = dims(maps)
+    batch, rows, columns, channels = shape_list(maps)
     down, across = (
         tf.range(count) * stride < image_size[:, axis, None]
         for axis, count in enumerate([rows, columns])

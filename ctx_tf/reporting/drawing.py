@@ -14,8 +14,8 @@ from matplotlib.ft2font import FT2Font
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from ctx_tf.data.dataset import NO_OWNER, Category, Example, Id
-from ctx_tf.data.detections import Detections
+from ctx_tf.data.dataset import Category, Example
+from ctx_tf.structures.detections import NO_OWNER, Detections, Id
 
 MIN_SIDE = 640
 """An image is enlarged by a whole factor until its longer side is at least this."""

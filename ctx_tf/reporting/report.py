@@ -12,10 +12,11 @@ import numpy as np
 from matplotlib import colormaps, colors
 from PIL import Image, ImageDraw
 
-from ctx_tf.data.dataset import Id, ImageSource
+from ctx_tf.data.dataset import ImageSource
 from ctx_tf.data.images import read_image
 from ctx_tf.errors import UserError
 from ctx_tf.evaluation.outputs import percent
+from ctx_tf.structures.detections import Id
 
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ import ctx_tf
 from ctx_tf.errors import UserError
 
 _CONFIGURABLE_MODULES = (
-    "ctx_tf.data.scenes",
+    "ctx_tf.data.synthetic.scenes",
     "ctx_tf.training.person_objectives",
     "ctx_tf.training.rescoring",
     "ctx_tf.training.trainer",

@@ -10,18 +10,18 @@ from typing import Any
 import gin
 import tensorflow as tf
 
+from ctx_tf.data.digests import digest
 from ctx_tf.data.pipeline import Batch, training_batches
 from ctx_tf.errors import UserError
 from ctx_tf.evaluation.coco import score
+from ctx_tf.interrupts import stop_requests
 from ctx_tf.models.storage import Model
 from ctx_tf.progress import progress
+from ctx_tf.training.batches import Feed
 from ctx_tf.training.cache import FeatureCache
 from ctx_tf.training.clusters import fit_clusters
-from ctx_tf.training.digests import digest
-from ctx_tf.training.feed import Feed
-from ctx_tf.training.folder import RunFolder
-from ctx_tf.training.frozen import FrozenPieces
-from ctx_tf.training.interrupts import stop_requests
+from ctx_tf.training.frozen_steps import FrozenPieces
+from ctx_tf.training.run_dir import RunFolder
 from ctx_tf.training.stages import Schedule, Stage
 from ctx_tf.training.step import NotFiniteError, Stepper
 from ctx_tf.training.validation import detect

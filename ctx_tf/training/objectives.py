@@ -8,16 +8,16 @@ import tensorflow as tf
 
 from ctx_tf.errors import UserError
 from ctx_tf.layers.noisy_or import Presence
-from ctx_tf.models.context import Tensors
+from ctx_tf.models.contexts.base import Tensors
+from ctx_tf.models.contexts.local_scene import LocalSceneContext
 from ctx_tf.models.detector import Detector
-from ctx_tf.models.heads import BoxCoder, Predictions
-from ctx_tf.models.local_scene import LocalSceneContext
-from ctx_tf.models.rpn import Rpn
+from ctx_tf.models.heads.box_head import BoxCoder, Predictions
+from ctx_tf.models.proposals.rpn import Rpn
 from ctx_tf.models.scene import Scene
 from ctx_tf.ops import boxes as box_ops
 from ctx_tf.ops import losses
 from ctx_tf.ops.matching import Matches, Truth, match, sample
-from ctx_tf.ops.tensors import count_true, masked_sum, take
+from ctx_tf.ops.tensors import batch_gather, count_true, masked_sum
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,8 @@ class ProposalLoss(Objective):
         anchors = tf.concat(rpn.anchors(scene.pyramid, scene.detector.trunk.strides), axis=0)
         matches = match(anchors[None], truth, self.positive_iou, (0, self.negative_iou), True)
         chosen, real = sample(*matches[1:], self.anchors, self.positive_share, seeds)
-        positive = take(matches.positive, chosen) & real
-        objects = take(truth.boxes, take(matches.indices, chosen))
+        positive = batch_gather(matches.positive, chosen) & real
+        objects = batch_gather(truth.boxes, batch_gather(matches.indices, chosen))
         outputs = rpn.predict_at(scene.pyramid, chosen)
         residuals = outputs[..., 1:] - box_ops.encode(objects, tf.gather(anchors, chosen))
         objectness = losses.binary_nll(positive, outputs[..., 0])
@@ -101,17 +101,17 @@ class _FastRcnnLoss(Objective):
             chosen, real = sample(positive, positive | negative, self.boxes, 0, seeds)
         else:
             chosen, real = sample(positive, negative, self.boxes, self.positive_share, seeds)
-        masks = (take(mask, chosen) & real for mask in (positive, negative))
-        return chosen, Matches(take(indices, chosen), *masks)
+        masks = (batch_gather(mask, chosen) & real for mask in (positive, negative))
+        return chosen, Matches(batch_gather(indices, chosen), *masks)
 
     def _terms(
         self, said: Predictions, boxes: tf.Tensor, matches: Matches, truth: Truth, coder: BoxCoder
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        labels = take(truth.labels, matches.indices)
+        labels = batch_gather(truth.labels, matches.indices)
         used = matches.positive | matches.negative
         by_class = losses.class_nll(tf.where(matches.positive, labels + 1, 0), said.logits)
         by_class *= tf.where(matches.positive, float(self.positive_weight), 1.0)
-        targets = coder.encode(take(truth.boxes, matches.indices), boxes)
+        targets = coder.encode(batch_gather(truth.boxes, matches.indices), boxes)
         by_box = losses.huber(coder.select(said.deltas, labels) - targets, self.knee)
         return (
             masked_sum(by_class, used) / count_true(used),
@@ -131,7 +131,7 @@ class FirstPassLoss(_FastRcnnLoss):
         boxes = tf.concat([scene.proposals.boxes, truth.boxes], axis=1)
         valid = tf.concat([scene.proposals.valid, truth.valid], axis=1)
         chosen, matches = self._sample(boxes, valid, truth, seeds + [0, 1 << 30])  # noqa: RUF005
-        boxes = take(boxes, chosen)
+        boxes = batch_gather(boxes, chosen)
         said = scene.detector.first_pass(scene.describe(boxes))
         by_class, by_box = self._terms(said, boxes, matches, truth, scene.detector.coder)
         return {"first_pass_class": by_class, "first_pass_box": by_box}
@@ -168,7 +168,10 @@ class DetectionLoss(_FastRcnnLoss):
         chosen, matches = self._sample(regions.boxes, regions.valid, truth, seeds)
         said, boxes = scene.predictions, regions.boxes
         if self.boxes is not None:
-            said, boxes = Predictions(*(take(x, chosen) for x in said)), take(boxes, chosen)
+            said, boxes = (
+                Predictions(*(batch_gather(x, chosen) for x in said)),
+                batch_gather(boxes, chosen),
+            )
         by_class, by_box = self._terms(said, boxes, matches, truth, scene.detector.coder)
         return {"class": by_class, "box": by_box}
 

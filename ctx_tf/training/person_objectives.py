@@ -7,15 +7,15 @@ from dataclasses import dataclass
 import gin
 import tensorflow as tf
 
-from ctx_tf.models.context import Tensors
+from ctx_tf.models.contexts.base import Tensors
+from ctx_tf.models.contexts.linker import EXCLUDED
+from ctx_tf.models.contexts.person import PersonContext
 from ctx_tf.models.detector import Detector
-from ctx_tf.models.linker import EXCLUDED
-from ctx_tf.models.person import PersonContext
 from ctx_tf.models.scene import Scene
 from ctx_tf.ops import boxes as box_ops
 from ctx_tf.ops import losses
 from ctx_tf.ops.matching import Truth, uniform
-from ctx_tf.ops.tensors import best, dims, masked_sum, take
+from ctx_tf.ops.tensors import batch_gather, masked_sum, masked_top_k, shape_list
 from ctx_tf.training.objectives import Objective
 
 
@@ -42,13 +42,15 @@ class AddOnLoss(Objective):
     def __call__(self, scene: Scene, truth: Truth, seeds: tf.Tensor) -> Tensors:
         context = scene.detector.context(PersonContext)
         is_person = truth.valid & (truth.labels == context.person_label)
-        chosen, valid = best(uniform(seeds, dims(is_person)[1:]), is_person, self.people)
-        people = take(truth.boxes, chosen)
+        chosen, valid = masked_top_k(
+            uniform(seeds, shape_list(is_person)[1:]), is_person, self.people
+        )
+        people = batch_gather(truth.boxes, chosen)
         owned = (truth.owners[:, None] == chosen[..., None]) & valid[..., None]
         owned = owned[..., None] & context.kinds(truth.labels)[:, None]  # [B, P, G, A]
         present = tf.reduce_any(owned, axis=2)
         largest = tf.argmax(tf.where(owned, box_ops.area(truth.boxes)[:, None, :, None], -1.0), 2)
-        final = box_ops.encode(take(truth.boxes, largest), people[:, :, None])
+        final = box_ops.encode(batch_gather(truth.boxes, largest), people[:, :, None])
 
         def box_loss(guess: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
             return masked_sum(losses.huber(target - guess, self.knee), present)
@@ -97,7 +99,7 @@ class LinkLoss(Objective):
         overlaps = tf.where(same_class, box_ops.iou(found.boxes, truth.boxes), 0.0)
         objects = tf.argmax(overlaps, axis=-1, output_type=tf.int32)
         correct = tf.reduce_max(overlaps, axis=-1) >= self.iou
-        owners = take(truth.owners, objects)
+        owners = batch_gather(truth.owners, objects)
         right = pairs.allowed & correct[:, None] & (owners[..., None] == objects[:, None])
         right = tf.concat([right, ~tf.reduce_any(right, axis=-1, keepdims=True)], axis=-1)
         logs = tf.nn.log_softmax(context.linker.logits(pairs))

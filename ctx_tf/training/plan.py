@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from ctx_tf.data.digests import digest, label_arrays, proposed_arrays
 from ctx_tf.errors import UserError
 from ctx_tf.layers.base import describe
 from ctx_tf.models.detector import Detector
-from ctx_tf.training.digests import digest, label_arrays, proposed_arrays
-from ctx_tf.training.feed import Feed
+from ctx_tf.training.batches import Feed
 from ctx_tf.training.stages import Schedule, Stage
 
 BASE_PARTS = ("trunk", "neck", "proposer", "head", "first_pass")

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import gin
 import tensorflow as tf
 
-from ctx_tf.models.context import Tensors
+from ctx_tf.models.contexts.base import Tensors
 from ctx_tf.models.detector import Detector
-from ctx_tf.models.proposers import IMPOSSIBLE
+from ctx_tf.models.proposals.base import IMPOSSIBLE
 from ctx_tf.models.scene import Scene
 from ctx_tf.ops import boxes as box_ops
 from ctx_tf.ops import losses
 from ctx_tf.ops.matching import Truth, match
-from ctx_tf.ops.tensors import count_true, dims, masked_sum, take
+from ctx_tf.ops.tensors import batch_gather, count_true, masked_sum, shape_list
 from ctx_tf.training.objectives import Objective
 
 
@@ -42,12 +42,17 @@ class RescoringLoss(Objective):
     def __call__(self, scene: Scene, truth: Truth, seeds: tf.Tensor) -> Tensors:
         boxes, valid = scene.regions.boxes, scene.regions.valid
         first = tf.linalg.matrix_transpose(tf.nn.log_softmax(scene.first_pass.logits))
-        theirs, overlaps = take(first, truth.labels + 1), box_ops.iou(truth.boxes, boxes)
+        theirs, overlaps = batch_gather(first, truth.labels + 1), box_ops.iou(truth.boxes, boxes)
         fits = (overlaps >= self.iou) & (theirs > IMPOSSIBLE / 2)
         fits &= truth.valid[..., None] & valid[:, None]
         winner = tf.argmax(tf.where(fits, theirs, IMPOSSIBLE), axis=-1)
-        overlaps = tf.where(fits & tf.one_hot(winner, dims(boxes)[1], True, False), overlaps, 0.0)
-        labels, overlap = take(truth.labels, tf.argmax(overlaps, 1)), tf.reduce_max(overlaps, 1)
+        overlaps = tf.where(
+            fits & tf.one_hot(winner, shape_list(boxes)[1], True, False), overlaps, 0.0
+        )
+        labels, overlap = (
+            batch_gather(truth.labels, tf.argmax(overlaps, 1)),
+            tf.reduce_max(overlaps, 1),
+        )
         right = overlap > 0
         tightness = tf.minimum((overlap - self.iou) / max(self.sure_iou - self.iou, 1e-6), 1.0)
         target = tf.where(right, (1 + tightness) / 2, 0.0)

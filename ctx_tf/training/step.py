@@ -8,14 +8,14 @@ import keras
 import tensorflow as tf
 
 from ctx_tf.errors import UserError
-from ctx_tf.models.context import Tensors
+from ctx_tf.hardware import Hardware
+from ctx_tf.models.contexts.base import Tensors
 from ctx_tf.models.detector import Detector
-from ctx_tf.models.proposers import Proposals
+from ctx_tf.models.proposals.base import Proposals
 from ctx_tf.models.scene import Scene
 from ctx_tf.models.storage import weights_of
 from ctx_tf.ops.matching import Truth
-from ctx_tf.training.frozen import widen
-from ctx_tf.training.hardware import Hardware
+from ctx_tf.training.frozen_steps import widen
 from ctx_tf.training.stages import Schedule
 
 _VOTES = "votes to stop"

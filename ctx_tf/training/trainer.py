@@ -12,23 +12,23 @@ import keras
 from ctx_tf.data.attachments import Roles, attach, choose_roles
 from ctx_tf.data.canvas import Canvases
 from ctx_tf.data.dataset import Dataset, Example
-from ctx_tf.data.detections import Detections
+from ctx_tf.data.digests import digest, labels_digest
 from ctx_tf.data.images import verify_images
 from ctx_tf.data.splits import hold_out, with_validation
 from ctx_tf.errors import UserError
 from ctx_tf.evaluation import outputs
 from ctx_tf.evaluation.threshold import operating_threshold
+from ctx_tf.hardware import Hardware, choose_hardware, explained_failures
 from ctx_tf.layers.base import describe
 from ctx_tf.models import storage
 from ctx_tf.models.detector import Detector
 from ctx_tf.models.storage import Model
+from ctx_tf.structures.detections import Detections
+from ctx_tf.training.batches import Feed
 from ctx_tf.training.cache import FeatureCache
-from ctx_tf.training.digests import digest, labels_digest
-from ctx_tf.training.feed import Feed
-from ctx_tf.training.folder import RunFolder, stage_file
-from ctx_tf.training.hardware import Hardware, choose_hardware, explained_failures
 from ctx_tf.training.loop import Loop
 from ctx_tf.training.plan import Planned, describe_data, describe_stage, plan_stages
+from ctx_tf.training.run_dir import RunFolder, stage_file
 from ctx_tf.training.stages import Stage
 from ctx_tf.training.transfer import start_from
 from ctx_tf.training.validation import assess, detect

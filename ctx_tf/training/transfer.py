@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from ctx_tf.errors import UserError
 from ctx_tf.models import storage
 from ctx_tf.models.detector import Detector
-from ctx_tf.training.folder import stage_file
 from ctx_tf.training.plan import BASE_PARTS, Planned
+from ctx_tf.training.run_dir import stage_file
 
 logger = logging.getLogger(__name__)
 

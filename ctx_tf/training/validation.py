@@ -9,25 +9,25 @@ import numpy as np
 import tensorflow as tf
 
 from ctx_tf.data.attachments import PAPER_ADD_ONS
-from ctx_tf.data.dataset import Category, Id
-from ctx_tf.data.detections import Detections
+from ctx_tf.data.dataset import Category
 from ctx_tf.errors import UserError
 from ctx_tf.evaluation import outputs
 from ctx_tf.evaluation.person import predictor_ap
 from ctx_tf.evaluation.steps import classification_ap, proposal_recall
-from ctx_tf.models.context import Tensors
+from ctx_tf.models.contexts.base import Tensors
+from ctx_tf.models.contexts.local_scene import LocalSceneContext
+from ctx_tf.models.contexts.person import PersonContext
 from ctx_tf.models.detector import Outputs
-from ctx_tf.models.local_scene import LocalSceneContext
-from ctx_tf.models.person import PersonContext
-from ctx_tf.models.proposers import Proposals
+from ctx_tf.models.proposals.base import Proposals
 from ctx_tf.models.records import to_detections
 from ctx_tf.models.scene import Scene
 from ctx_tf.models.storage import Model
 from ctx_tf.ops import boxes as box_ops
-from ctx_tf.ops.tensors import best, take
+from ctx_tf.ops.tensors import batch_gather, masked_top_k
+from ctx_tf.structures.detections import Detections, Id
+from ctx_tf.training.batches import Feed
 from ctx_tf.training.cache import FeatureCache
-from ctx_tf.training.feed import Feed
-from ctx_tf.training.frozen import FrozenPieces
+from ctx_tf.training.frozen_steps import FrozenPieces
 
 logger = logging.getLogger(__name__)
 
@@ -124,8 +124,10 @@ def _on_true_people(scene: Scene, label: int) -> Tensors:
     """The add-on predictor's boxes for the largest true people, in the original image's pixels."""
     context, truth = scene.detector.context(PersonContext), scene.inputs["truth"]
     is_person = truth["valid"] & (truth["labels"] == label)
-    chosen, valid = best(box_ops.area(truth["boxes"]), is_person, context.predictor.max_people)
-    expected = context.expect(scene, take(truth["boxes"], chosen), valid)
+    chosen, valid = masked_top_k(
+        box_ops.area(truth["boxes"]), is_person, context.predictor.max_people
+    )
+    expected = context.expect(scene, batch_gather(truth["boxes"], chosen), valid)
     boxes = tf.reshape(expected["final"], [tf.shape(chosen)[0], -1, 4])
     boxes = box_ops.rescale(boxes, scene.image_size, scene.inputs["original_size"])
     return {"boxes": boxes, "scores": expected["confidences"]}

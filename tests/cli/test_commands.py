@@ -14,7 +14,7 @@ import ctx_tf
 from ctx_tf.cli.main import main
 from ctx_tf.data.coco_writer import to_coco
 from ctx_tf.data.images import read_image
-from ctx_tf.data.scenes import generate_scenes
+from ctx_tf.data.synthetic.scenes import generate_scenes
 from ctx_tf.errors import UserError
 from ctx_tf.models import storage
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from ctx_tf.data import scenes
-from ctx_tf.data.scenes import ADD_ONS, CLASSES, LOOK_ALIKES, generate_scenes
+from ctx_tf.data.synthetic import scenes
+from ctx_tf.data.synthetic.scenes import ADD_ONS, CLASSES, LOOK_ALIKES, generate_scenes
 from ctx_tf.errors import UserError
 
 

@@ -5,8 +5,8 @@ import pytest
 import safetensors.numpy
 
 from ctx_tf.errors import UserError
-from ctx_tf.models.classic_heads import ClassicHead
-from ctx_tf.models.classic_trunks import AlexNet, Vgg16
+from ctx_tf.models.heads.classic import ClassicHead
+from ctx_tf.models.trunks.classic import AlexNet, Vgg16
 
 THINNING = 16
 

@@ -9,13 +9,13 @@ from scipy.special import expit, softmax
 
 from ctx_tf.errors import UserError
 from ctx_tf.layers.base import named_weights
-from ctx_tf.models.heads import BoxHead
-from ctx_tf.models.neighbourhood import NeighbourhoodContext
-from ctx_tf.models.own_network import OwnNetwork
-from ctx_tf.models.peers import Peers
+from ctx_tf.models.contexts.neighbourhood import NeighbourhoodContext
+from ctx_tf.models.contexts.own_network import OwnNetwork
+from ctx_tf.models.contexts.peers import Peers
+from ctx_tf.models.contexts.scene_prior import ScenePrior
+from ctx_tf.models.heads.box_head import BoxHead
 from ctx_tf.models.scene import Scene
-from ctx_tf.models.scene_prior import ScenePrior
-from ctx_tf.models.trunks import PlainTrunk
+from ctx_tf.models.trunks.resnet import PlainTrunk
 
 
 def randomise(layer):

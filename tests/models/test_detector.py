@@ -11,13 +11,13 @@ from references import MODES, run
 from ctx_tf.data.dataset import Category
 from ctx_tf.errors import UserError
 from ctx_tf.models import storage
-from ctx_tf.models.heads import BoxCoder, Predictions
-from ctx_tf.models.linker import Linker
-from ctx_tf.models.peers import Peers
-from ctx_tf.models.proposers import Proposals
+from ctx_tf.models.contexts.linker import Linker
+from ctx_tf.models.contexts.peers import Peers
+from ctx_tf.models.contexts.scene_prior import ScenePrior
+from ctx_tf.models.heads.box_head import BoxCoder, Predictions
+from ctx_tf.models.heads.selection import Selection
+from ctx_tf.models.proposals.base import Proposals
 from ctx_tf.models.scene import Scene
-from ctx_tf.models.scene_prior import ScenePrior
-from ctx_tf.models.selection import Selection
 
 
 def scene_context():

@@ -9,7 +9,7 @@ from scipy.special import expit, softmax
 from ctx_tf.data.dataset import Category
 from ctx_tf.errors import UserError
 from ctx_tf.models import storage
-from ctx_tf.models.detr import Detr
+from ctx_tf.models.proposals.detr import Detr
 from ctx_tf.models.scene import Scene
 
 WIDTH, HEADS, HIDDEN, QUERIES, CHANNELS = 8, 2, 12, 5, 6

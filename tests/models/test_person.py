@@ -4,9 +4,9 @@ import tensorflow as tf
 from detectors import noise_inputs, person_context, small_detector
 from references import MODES, run
 
-from ctx_tf.models.linker import Linker
+from ctx_tf.models.contexts.linker import Linker
+from ctx_tf.models.heads.selection import Found
 from ctx_tf.models.scene import Scene
-from ctx_tf.models.selection import Found
 from ctx_tf.ops import boxes as box_ops
 from ctx_tf.ops.matching import Truth
 from ctx_tf.training.person_objectives import AddOnLoss, LinkLoss

@@ -4,7 +4,7 @@ import pytest
 import safetensors.numpy
 
 from ctx_tf.errors import UserError
-from ctx_tf.models.trunks import ResNet
+from ctx_tf.models.trunks.resnet import ResNet
 
 windows = np.lib.stride_tricks.sliding_window_view
 

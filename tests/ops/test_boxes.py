@@ -7,7 +7,7 @@ from references import MODES, random_boxes, run
 from ctx_tf.ops import boxes as box_ops
 from ctx_tf.ops.matching import Truth, match, sample
 from ctx_tf.ops.nms import nms
-from ctx_tf.ops.tensors import best
+from ctx_tf.ops.tensors import masked_top_k
 
 SEEDS = pytest.mark.parametrize("seed", range(5))
 
@@ -75,7 +75,7 @@ def test_nms_follows_a_long_chain_and_pads(xla):
 
 
 def test_best_marks_what_is_missing():
-    indices, real = best(tf.constant([[1.0, 9, 5]]), tf.constant([[True, False, True]]), 4)
+    indices, real = masked_top_k(tf.constant([[1.0, 9, 5]]), tf.constant([[True, False, True]]), 4)
     assert indices.numpy().tolist() == [[2, 0, 0, 0]]
     assert real.numpy().tolist() == [[True, True, False, False]]
 

@@ -3,8 +3,8 @@ import pytest
 from PIL import Image
 
 from ctx_tf.data.dataset import Category, Example
-from ctx_tf.data.detections import Detections
 from ctx_tf.reporting.drawing import class_colour, contact_sheet, draw_detections, draw_example
+from ctx_tf.structures.detections import Detections
 
 GREY = 90
 

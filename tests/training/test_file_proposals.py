@@ -12,19 +12,19 @@ from scipy.io import savemat
 from ctx_tf.cli.main import main
 from ctx_tf.data.canvas import Canvases
 from ctx_tf.data.coco_writer import to_coco
+from ctx_tf.data.digests import digest, labels_digest
 from ctx_tf.data.proposals import Proposed
 from ctx_tf.data.results import to_xywh
-from ctx_tf.data.scenes import CLASSES, generate_scenes
+from ctx_tf.data.synthetic.scenes import CLASSES, generate_scenes
 from ctx_tf.errors import UserError
 from ctx_tf.evaluation.coco import overlaps
+from ctx_tf.hardware import choose_hardware
 from ctx_tf.models.detector import Detector
-from ctx_tf.models.proposers import FileProposer
+from ctx_tf.models.proposals.base import FileProposer
 from ctx_tf.models.storage import Model
+from ctx_tf.training.batches import Feed
 from ctx_tf.training.cache import FeatureCache
-from ctx_tf.training.digests import digest, labels_digest
-from ctx_tf.training.feed import Feed
-from ctx_tf.training.frozen import FrozenPieces
-from ctx_tf.training.hardware import choose_hardware
+from ctx_tf.training.frozen_steps import FrozenPieces
 from ctx_tf.training.plan import describe_data
 from ctx_tf.training.validation import assess
 

@@ -13,7 +13,7 @@ import pytest
 import tensorflow as tf
 
 from ctx_tf.data.dataset import Proposed
-from ctx_tf.data.scenes import generate_scenes
+from ctx_tf.data.synthetic.scenes import generate_scenes
 from ctx_tf.errors import UserError
 from ctx_tf.models import storage
 from ctx_tf.models.scene import Scene

@@ -13,7 +13,7 @@ from ctx_tf.data.canvas import CANVAS_MULTIPLE, Canvases
 from ctx_tf.data.dataset import Category
 from ctx_tf.errors import UserError
 from ctx_tf.layers.base import describe
-from ctx_tf.models.classic_trunks import AlexNet, Vgg16
+from ctx_tf.models.trunks.classic import AlexNet, Vgg16
 from ctx_tf.training.config import parse_config
 from ctx_tf.training.stages import Schedule
 

@@ -12,20 +12,20 @@ import pytest
 import tensorflow as tf
 from detectors import local_scene, noise_inputs, small_detector
 
+from ctx_tf import hardware
 from ctx_tf.data.canvas import Canvases
 from ctx_tf.data.dataset import Category
 from ctx_tf.data.pipeline import View, make_dataset, scoring_batches, training_batches, view_pixels
-from ctx_tf.data.scenes import generate_scenes
+from ctx_tf.data.synthetic.scenes import generate_scenes
 from ctx_tf.files import write_atomically
 from ctx_tf.models import storage
-from ctx_tf.models.heads import Predictions
+from ctx_tf.models.heads.box_head import Predictions
 from ctx_tf.models.scene import Regions, Scene
 from ctx_tf.ops.matching import Truth
-from ctx_tf.training import hardware
 from ctx_tf.training.cache import FeatureCache
 from ctx_tf.training.clusters import fit_clusters
 from ctx_tf.training.config import parse_config, shipped_folder
-from ctx_tf.training.frozen import FrozenPieces
+from ctx_tf.training.frozen_steps import FrozenPieces
 from ctx_tf.training.objectives import DetectionLoss, PresenceLoss
 from ctx_tf.training.stages import Schedule, Stage
 from ctx_tf.training.transfer import start_from

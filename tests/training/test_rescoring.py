@@ -4,7 +4,7 @@ import tensorflow as tf
 from detectors import noise_inputs, small_detector
 
 from ctx_tf.errors import UserError
-from ctx_tf.models.proposers import FileProposer
+from ctx_tf.models.proposals.base import FileProposer
 from ctx_tf.models.scene import Scene
 from ctx_tf.ops.matching import Truth
 from ctx_tf.training.objectives import DetectionLoss

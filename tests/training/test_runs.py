@@ -16,7 +16,7 @@ import pytest
 from runs import arguments, train
 
 from ctx_tf.models import storage
-from ctx_tf.training.folder import CHECKPOINT_FILE
+from ctx_tf.training.run_dir import CHECKPOINT_FILE
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "train.py"
 STEPS = {"base": 6, "prior": 3, "mil": 3, "add_ons": 3, "context": 4, "links": 3}

@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ctx_tf.data.coco_writer import unused_ids
-from ctx_tf.data.dataset import NO_OWNER, Dataset, Example, Id
+from ctx_tf.data.dataset import Dataset, Example
 from ctx_tf.data.readers.categories import merge_categories
 from ctx_tf.data.readers.draft import Draft, Notes, Part, Shape, listing
 from ctx_tf.errors import UserError
+from ctx_tf.structures.detections import NO_OWNER, Id
 
 _NOISE = 0.011
 """In pixels. Coordinates written with two decimals may cross the border by this much."""

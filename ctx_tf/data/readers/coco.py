@@ -12,11 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from ctx_tf.data.dataset import Category, Id
+from ctx_tf.data.dataset import Category
 from ctx_tf.data.images import image_size
 from ctx_tf.data.readers.draft import Draft, Notes, Part, Shape, bounds, clean_name, listing
 from ctx_tf.data.readers.files import Source, split_in
 from ctx_tf.errors import UserError
+from ctx_tf.structures.detections import Id
 
 _OTHER_TASKS = re.compile(r"(captions|person_keypoints|stuff|panoptic|image_info|labels)_")
 _USUAL_NAME = re.compile(r"instances|annotations|^(train|val|valid|test)\.json", re.IGNORECASE)

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ctx_tf.data.dataset import Category, Id, ImageSource
+from ctx_tf.data.dataset import Category, ImageSource
 from ctx_tf.errors import UserError
+from ctx_tf.structures.detections import Id
 
 
 @dataclass(slots=True)

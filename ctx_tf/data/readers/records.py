@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ctx_tf.data.dataset import Category, Id
+from ctx_tf.data.dataset import Category
 from ctx_tf.data.images import image_size
 from ctx_tf.data.readers.draft import Draft, Notes, Part, Shape, clean_name, read_text, to_pixels
 from ctx_tf.data.readers.files import Source
 from ctx_tf.data.splits import SPLIT_OF_WORD
 from ctx_tf.errors import UserError
+from ctx_tf.structures.detections import Id
 
 _RECORD_NAME = re.compile(r"\.(tf)?rec(ord)?s?\b|-\d+-of-\d+$", re.IGNORECASE)
 _HEADER = struct.Struct("<Q4x")

@@ -1,0 +1,1 @@
+"""Generated scenes in which only context tells some classes apart."""

@@ -1,0 +1,1 @@
+"""Boxes that come with the images: proposals, or another detector's results."""

@@ -1,0 +1,1 @@
+"""Contexts: what the rest of the image says about each box."""

@@ -1,0 +1,1 @@
+"""Heads: from pooled features to class scores, boxes and detections."""

@@ -1,0 +1,1 @@
+"""Proposers: the candidate boxes of an image."""

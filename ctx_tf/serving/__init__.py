@@ -1,1 +1,0 @@
-"""The predictor and the SavedModel export."""

@@ -1,0 +1,1 @@
+"""The typed records that packages pass to each other."""
