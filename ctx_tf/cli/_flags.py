@@ -2,7 +2,6 @@
 
 import argparse
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -83,20 +82,11 @@ def add_required_items(parser: argparse.ArgumentParser) -> None:
 
 def roles_of(model: "Model", required_items: list[str] | None) -> "Roles | None":
     """The model's roles, with the flag's required items in place of its own."""
-    from ctx_tf.data.attachments import choose_roles
+    from ctx_tf.data.attachments import with_required_items
 
-    roles = model.roles
-    if required_items is None:
-        return roles
-    if roles is None or not model.detector.links_objects:
-        raise UserError("--required_items needs a model from gin/person.gin or gin/full.gin.")
-    asked = choose_roles(model.categories, (), roles.person, roles.add_ons, required_items)
-    if unlinked := [name for name in asked.required_items if name not in roles.add_ons]:
-        raise UserError(
-            f"The model does not link {', '.join(unlinked)} to people. Its add-ons are:"
-            f" {', '.join(roles.add_ons)}."
-        )
-    return replace(roles, required_items=asked.required_items)
+    if required_items is not None and not model.detector.links_objects:
+        return with_required_items(None, model.categories, required_items)
+    return with_required_items(model.roles, model.categories, required_items)
 
 
 def fraction(text: str) -> float:

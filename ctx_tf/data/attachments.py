@@ -2,14 +2,16 @@
 
 import logging
 import math
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ctx_tf.data.class_pairs import absence_pairs
 from ctx_tf.data.dataset import Category, Example
+from ctx_tf.data.names import class_key, find_class, match_classes
 from ctx_tf.data.nearest import box_distances, nearest_people, nearest_within_reach, sizes
 from ctx_tf.errors import UserError
 from ctx_tf.structures.detections import NO_OWNER
@@ -39,6 +41,13 @@ class Roles:
     the owner's box. None is the paper's rule: any object has an owner if the image has a person."""
     class_distances: Mapping[str, float] = field(default_factory=dict)
     """The add-ons that have a limit of their own, in place of `max_distance`."""
+    absence_classes: Mapping[str, str] = field(default_factory=dict)
+    """By item, the add-on that marks a person without it, as `no-helmet` does."""
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> "Roles":
+        """The inverse of `dataclasses.asdict`, for any release's fields."""
+        return cls(**{k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()})  # type: ignore[arg-type]
 
     def limit(self, add_on: str) -> float:
         default = math.inf if self.max_distance is None else self.max_distance
@@ -53,11 +62,13 @@ def choose_roles(
     required_items: Sequence[str] = (),
     max_distance: float | None = MAX_DISTANCE,
     class_distances: Mapping[str, float] | None = None,
+    absence_classes: Mapping[str, str] | None = None,
 ) -> Roles:
-    """Finds the named classes regardless of case, and picks add-ons where none are given.
+    """Finds the named classes however they are spelled, and picks add-ons where none are given.
 
     Args:
         class_distances: None widens the limit for the add-ons in PLAYED_AT_A_DISTANCE.
+        absence_classes: Like {"helmet": "head"}. None pairs the add-ons with theirs by name.
     """
     names = [category.name for category in categories]
     person = _exact_name(person, names, "person class")
@@ -66,7 +77,8 @@ def choose_roles(
         chosen = _likely_add_ons(categories, examples, person)
     else:
         chosen = _exact_names(add_ons, names, "add-on")
-    chosen = tuple(dict.fromkeys(chosen + required))
+    absent = _absence_classes(absence_classes, names, person, chosen + required)
+    chosen = tuple(dict.fromkeys([*chosen, *required, *absent, *absent.values()]))
     if person in chosen:
         raise UserError(f'"{person}" cannot be both the person class and an add-on.')
     if not chosen:
@@ -79,7 +91,46 @@ def choose_roles(
     roles = Roles(person, chosen, required, max_distance)
     limits = _own_limits(roles, class_distances, names)
     logger.info('Add-ons of "%s": %s.', person, ", ".join(chosen))
-    return replace(roles, class_distances=limits)
+    if absent:
+        pairs = (f'"{absence}" for "{item}"' for item, absence in absent.items())
+        logger.info("Classes that mark a missing item: %s.", ", ".join(pairs))
+    return replace(roles, class_distances=limits, absence_classes=absent)
+
+
+def with_required_items(
+    roles: Roles | None, categories: Sequence[Category], items: Sequence[str] | None
+) -> Roles | None:
+    """A model's roles with `items` in place of its required items, or as they are for None."""
+    if items is None:
+        return roles
+    if roles is None:
+        raise UserError("--required_items needs a model from gin/person.gin or gin/full.gin.")
+    required = _exact_names(items, [category.name for category in categories], "required item")
+    if unlinked := [name for name in required if name not in roles.add_ons]:
+        raise UserError(
+            f"The model does not link {', '.join(unlinked)} to people. Its add-ons are:"
+            f" {', '.join(roles.add_ons)}."
+        )
+    return replace(roles, required_items=required)
+
+
+def known_roles(roles: Roles, categories: Sequence[Category]) -> Roles | None:
+    """The roles under the names of `categories`, or None if too few of them are there."""
+    names = [category.name for category in categories]
+    wanted = list(dict.fromkeys([roles.person, *roles.add_ons, *roles.required_items]))
+    places = zip(wanted, match_classes(wanted, names), strict=True)
+    known = {name: names[k] for name, k in places if k is not None}
+    if roles.person not in known or len(known) < 2:
+        logger.warning('The data lacks "%s" or its add-ons, so links are not scored.', roles.person)
+        return None
+    return Roles(
+        known[roles.person],
+        tuple(dict.fromkeys(known[name] for name in wanted[1:] if name in known)),
+        tuple(known[name] for name in roles.required_items if name in known),
+        roles.max_distance,
+        {known[name]: limit for name, limit in roles.class_distances.items() if name in known},
+        {known[i]: known[a] for i, a in roles.absence_classes.items() if {i, a} <= known.keys()},
+    )
 
 
 def attach(example: Example, categories: Sequence[Category], roles: Roles) -> Example:
@@ -109,11 +160,37 @@ def objects_named(
     return np.flatnonzero(wanted[example.labels] & ~example.crowd)
 
 
+def _absence_classes(
+    asked: Mapping[str, str] | None, names: list[str], person: str, add_ons: Sequence[str]
+) -> dict[str, str]:
+    if asked is None:
+        pairs = absence_pairs([name for name in names if name != person]).items()
+        return {item: absence for item, absence in pairs if {item, absence} & {*add_ons}}
+    if not isinstance(asked, Mapping):
+        raise UserError(f"absence_classes must be like {{'helmet': 'head'}}, not {asked!r}.")
+    absent = {
+        _exact_name(item, names, "item"): _exact_name(absence, names, "absence class")
+        for item, absence in asked.items()
+    }
+    if both := sorted(absent.keys() & absent.values()):
+        raise UserError(f'absence_classes has "{both[0]}" as both an item and an absence.')
+    return absent
+
+
+def paper_add_ons(names: Sequence[str]) -> list[str]:
+    """Those of `names` that are among the paper's fifteen."""
+    return [name for name in names if find_class(name, PAPER_ADD_ONS)]
+
+
 def _own_limits(
     roles: Roles, asked: Mapping[str, float] | None, names: list[str]
 ) -> dict[str, float]:
     if asked is None:
-        usual = {name: PLAYED_AT_A_DISTANCE.get(_plain(name), 0.0) for name in roles.add_ons}
+        usual = {
+            roles.add_ons[k]: limit
+            for name, limit in PLAYED_AT_A_DISTANCE.items()
+            for k in find_class(name, roles.add_ons)
+        }
         return {name: limit for name, limit in usual.items() if limit > roles.limit(name)}
     if not isinstance(asked, Mapping):
         raise UserError(f"class_distances must be like {PLAYED_AT_A_DISTANCE}, not {asked!r}.")
@@ -139,9 +216,7 @@ def _likely_add_ons(
         if e.owners is not None
         for label in e.labels[np.isin(e.owners, objects_named(e, categories, [person]))]
     }
-    papers = {
-        name for name in names if _plain(name) in PAPER_ADD_ONS and _plain(person) == "person"
-    }
+    papers = set(paper_add_ons(names) if class_key(person) == "person" else ())
     if stated:
         chosen = stated
     elif len(papers) > len(PAPER_ADD_ONS) / 2:
@@ -173,14 +248,10 @@ def _exact_names(wanted: Sequence[str], names: list[str], role: str) -> tuple[st
 
 
 def _exact_name(wanted: str, names: list[str], role: str) -> str:
-    alike = [wanted] if wanted in names else [n for n in names if _plain(n) == _plain(wanted)]
+    alike = list(dict.fromkeys(names[k] for k in find_class(wanted, names)))
     if len(alike) != 1:
         raise UserError(
             f'The {role} "{wanted}" is not one of the data\'s classes. '
             f"Set it to one of: {', '.join(alike or names)}."
         )
     return alike[0]
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"[\s_-]+", " ", str(name)).strip().casefold()

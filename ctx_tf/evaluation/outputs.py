@@ -1,13 +1,12 @@
 """All scores of a set of detections, and the folder that holds them."""
 
 import json
-import logging
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from ctx_tf.data.attachments import Roles, attach
+from ctx_tf.data.attachments import Roles, attach, known_roles
 from ctx_tf.data.coco_writer import to_coco
 from ctx_tf.data.dataset import Category, Example
 from ctx_tf.data.results import to_rows, to_xywh
@@ -16,8 +15,6 @@ from ctx_tf.evaluation.person import person_scores
 from ctx_tf.evaluation.statistics import Share
 from ctx_tf.files import write_atomically
 from ctx_tf.structures.detections import Detections
-
-logger = logging.getLogger(__name__)
 
 METRICS, DETECTIONS, DATASET = "metrics.json", "detections.json", "dataset.json"
 IMAGE_PATHS = "image_paths.json"
@@ -141,22 +138,3 @@ def _link_lines(links: dict[str, Any]) -> list[str]:
 
 def _share(share: Share) -> str:
     return f"{percent(share['value'])} ({share['count']} of {share['of']})"
-
-
-def known_roles(roles: Roles, categories: Sequence[Category]) -> Roles | None:
-    """The roles under the names of `categories`, or None if too few of them are there."""
-    names = {category.name.casefold(): category.name for category in categories}
-    names |= {category.name: category.name for category in categories}
-
-    def known(wanted: Sequence[str]) -> tuple[str, ...]:
-        return tuple(filter(None, (names.get(n) or names.get(n.casefold()) for n in wanted)))
-
-    person, add_ons = known([roles.person]), known([*roles.add_ons, *roles.required_items])
-    if not person or not add_ons:
-        logger.warning('The data lacks "%s" or its add-ons, so links are not scored.', roles.person)
-        return None
-    limits = {
-        ours: limit for name, limit in roles.class_distances.items() for ours in known([name])
-    }
-    add_ons, required = tuple(dict.fromkeys(add_ons)), known(roles.required_items)
-    return Roles(person[0], add_ons, required, roles.max_distance, limits)

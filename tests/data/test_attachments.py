@@ -1,5 +1,6 @@
+import json
 import logging
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
@@ -7,7 +8,7 @@ from pycocotools import mask as rle_api
 from scipy.ndimage import distance_transform_edt
 from scoring_cases import CATEGORIES, DOG, HELMET, PERSON, VEST, example
 
-from ctx_tf.data.attachments import PAPER_ADD_ONS, Roles, attach, choose_roles
+from ctx_tf.data.attachments import PAPER_ADD_ONS, Roles, attach, choose_roles, with_required_items
 from ctx_tf.data.dataset import Category
 from ctx_tf.data.nearest import box_distances, nearest_within_reach
 from ctx_tf.errors import UserError
@@ -174,3 +175,21 @@ def test_names_match_regardless_of_case():
 def test_mistakes_are_named(settings, message):
     with pytest.raises(UserError, match=message):
         choose_roles(CATEGORIES, [], **settings)
+
+
+def test_absence_classes_are_paired_by_name_unless_given():
+    names = "person", "Helmet", "NO-Helmet", "head", "parking", "no parking"
+    categories = [Category(k, name) for k, name in enumerate(names)]
+    roles = choose_roles(categories, (), add_ons=["helmet"])
+    assert roles.absence_classes == {"Helmet": "NO-Helmet"}
+    assert roles.add_ons == ("Helmet", "NO-Helmet")
+    assert Roles.from_json(json.loads(json.dumps(asdict(roles)))) == roles
+    assert Roles.from_json({"person": "a", "add_ons": ["b"]}) == Roles("a", ("b",))
+    for asked, add_ons in ({}, ("Helmet",)), ({"helmet": "Head"}, ("Helmet", "head")):
+        assert (
+            choose_roles(categories, (), add_ons=["helmet"], absence_classes=asked).add_ons
+            == add_ons
+        )
+    assert with_required_items(roles, categories, ["helmet"]).required_items == ("Helmet",)
+    with pytest.raises(UserError, match="does not link head"):
+        with_required_items(roles, categories, ["head"])

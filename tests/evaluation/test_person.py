@@ -4,9 +4,9 @@ from dataclasses import replace
 import pytest
 from scoring_cases import CATEGORIES, HELMET, PERSON, VEST, example, found
 
-from ctx_tf.data.attachments import Roles
+from ctx_tf.data.attachments import Roles, known_roles
 from ctx_tf.evaluation.links import score_links
-from ctx_tf.evaluation.outputs import evaluate, known_roles, summary
+from ctx_tf.evaluation.outputs import evaluate, summary
 from ctx_tf.evaluation.person import predictor_ap
 
 ROLES = Roles("Person", ("helmet", "vest"), ("helmet",))
