@@ -1,60 +1,62 @@
-"""Finding, decoding and verifying images. Sizes and pixels are those of the upright image."""
+"""Finding, reading and verifying images. Sizes and pixels are those of the upright image."""
 
 import glob
 import io
 import os
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import Image, ImageFile, UnidentifiedImageError
 
+from ctx_tf.data import decoding
 from ctx_tf.data.dataset import Example, ImageSource
 from ctx_tf.errors import UserError
+from ctx_tf.files import PathLike, local_path
 
 MAX_PIXELS = 160_000_000
 IMAGE_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".gif", ".tif", ".tiff", ".avif", ".ppm"}
+    | {".pgm", ".mpo", ".heic", ".heif", ".hif"}
 )
-_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "GIF", "TIFF", "AVIF", "PPM")
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
-# Pillow warns from 89 megapixels, which some cameras exceed.
-Image.MAX_IMAGE_PIXELS = MAX_PIXELS
+ImageFileLike = PathLike | ImageSource | bytes
+ImageLike = ImageFileLike | Image.Image | NDArray[np.uint8]
 
 
-def read_image(source: ImageSource | bytes) -> NDArray[np.uint8]:
-    """Decodes to upright RGB, [H, W, 3]. Alpha is dropped and 16-bit keeps its high byte."""
-    with _opened(source) as image:
-        turn = _UPRIGHT.get(_orientation(image))
-        if image.mode.startswith("I"):
-            image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-        image.load()
-        image.info.pop("transparency", None)
-        image = image.convert("RGB")
-        return np.array(image if turn is None else image.transpose(turn))
+def read_image(source: ImageLike) -> NDArray[np.uint8]:
+    """A new array of upright RGB, [H, W, 3], from a file, its bytes, a PIL image or an array.
+
+    Alpha is dropped, deeper samples are scaled to 8 bits, and an animation gives its first frame.
+    An array is uint8, [H, W] or [H, W, 1, 3 or 4].
+    """
+    if isinstance(source, Image.Image):
+        return _from_pillow(source)
+    if isinstance(source, str | os.PathLike | bytes) or hasattr(source, "read_bytes"):
+        with _opened(source) as (image, stream):
+            return decoding.decode(image, stream)
+    array = np.asarray(source)
+    array = array[..., None] if array.ndim == 2 else array
+    if array.dtype != np.uint8 or array.shape[2:] not in ((1,), (3,), (4,)) or not array.size:
+        raise UserError(
+            f"An image must be uint8 [height, width, 3], not {array.dtype} {list(array.shape)}."
+        )
+    return np.repeat(array, 3, axis=2) if array.shape[2] == 1 else array[..., :3].copy()
 
 
-def image_size(source: ImageSource | bytes, *, decode: bool = False) -> tuple[int, int]:
+def image_size(source: ImageFileLike, *, decode: bool = False) -> tuple[int, int]:
     """The upright (height, width). With `decode`, also makes sure that all pixels are there."""
-    with _opened(source) as image:
+    with _opened(source) as (image, _):
         width, height = image.size
-        turned = _orientation(image) in (5, 6, 7, 8)
+        turned = decoding.orientation(image) in (5, 6, 7, 8)
         if decode:
             image.draft(None, (1, 1))
-            image.load()
+            decoding.load(image)
     return (width, height) if turned else (height, width)
 
 
@@ -73,71 +75,135 @@ def verify_images(examples: Iterable[Example]) -> None:
         raise UserError("\n".join(lines))
 
 
-def find_images(spec: str) -> list[Path]:
+def find_images(spec: PathLike) -> list[Path]:
     """The images that a file, a folder (with its subfolders) or a glob stands for, sorted."""
-    path = Path(spec).expanduser()
+    path = local_path(spec)
     if path.is_file():
         return [path]
-    matches = [str(path)] if path.is_dir() else glob.glob(str(path), recursive=True)  # noqa: PTH207
-    files = {file for match in map(Path, matches) for file in (match, *walk(match))}
-    images = sorted(file for file in files if is_image(file) and not file.is_dir())
+    matches = expand(path)
+    files = _distinct(file for match in matches for file in (match, *walk(match)))
+    images = {file for file in files if is_image(file) and not file.is_dir()}
+    targets = {file.resolve() for file in images if not file.is_symlink()}
     if not images:
         reason = "holds no images" if matches else "matches no file or folder"
         raise UserError(f"{spec} {reason}.")
-    return images
+    return sorted(f for f in images if not (f.is_symlink() and _real(f) in targets))
 
 
 def is_image(path: Path) -> bool:
     return path.suffix.lower() in IMAGE_SUFFIXES
 
 
-def walk(folder: Path) -> Iterator[Path]:
-    """The files under a folder in sorted order, following links and skipping hidden entries."""
-    above: dict[str, frozenset[str]] = {}
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        base, real = Path(parent), os.path.realpath(parent)
-        ancestors = above.get(str(base.parent), frozenset())
-        if real in ancestors:
-            folders.clear()
+def walk(folder: Path, is_alias: Callable[[Path], bool] | None = None) -> list[Path]:
+    """The files under a folder, sorted, following links and skipping hidden entries.
+
+    Each folder is read once, and again under each link to it for which `is_alias` holds.
+    """
+    files: list[Path] = []
+    for parent, names in _folders(folder):
+        if names is not None:
+            files += (parent / name for name in names if name[0] != ".")
+        elif is_alias and is_alias(parent):
+            files += walk(parent)
+    return sorted(files, key=lambda file: (file.parts[:-1], file.name))
+
+
+def expand(pattern: Path) -> list[Path]:
+    """The path itself if it exists, or else what it matches as a glob, each once."""
+    return [pattern] if pattern.exists() else _distinct(_matches(pattern))
+
+
+def _matches(pattern: Path) -> Iterator[Path]:
+    """The standard library's `**` never ends among folders that link to each other."""
+    if "**" not in pattern.parts:
+        yield from map(Path, glob.glob(str(pattern)))  # noqa: PTH207
+        return
+    place = pattern.parts.index("**")
+    for top in _matches(Path(*pattern.parts[:place])):
+        for folder, _ in _folders(top):
+            yield from _matches(Path(glob.escape(str(folder)), *pattern.parts[place + 1 :] or "*"))
+
+
+def _folders(top: Path) -> Iterator[tuple[Path, list[str] | None]]:
+    """Each folder with its files' names, or None if it was seen. Those behind links come last."""
+    seen, queue = set(), deque([top])
+    while queue:
+        folder = queue.popleft()
+        if (real := _real(folder)) in seen:
+            yield folder, None
             continue
-        above[str(base)] = ancestors | {real}
-        folders[:] = sorted(name for name in folders if name[0] != "." and name != "__MACOSX")
-        yield from (base / name for name in sorted(names) if name[0] != ".")
+        seen.add(real)
+        _, children, names = next(os.walk(folder), ("", [], []))
+        yield folder, names
+        for child in sorted(children):
+            if child[0] != "." and child != "__MACOSX":
+                (queue.append if (folder / child).is_symlink() else queue.appendleft)(
+                    folder / child
+                )
+
+
+def _distinct(paths: Iterable[Path]) -> list[Path]:
+    """Sorted, with only the shortest of the paths that links between folders give a file."""
+    own = sorted(set(paths), key=lambda path: (len(path.parts), path), reverse=True)
+    real = {folder: _real(folder) for folder in {path.parent for path in own}}
+    return sorted({real[path.parent] / path.name: path for path in own}.values())
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))  # Unlike `resolve`, it bears links that form a loop.
+
+
+def _from_pillow(image: Image.Image) -> NDArray[np.uint8]:
+    file = os.fsdecode(getattr(image, "filename", ""))
+    with _blaming(file or "The image"):
+        _check_size(image, file or "The image")
+        if isinstance(image, ImageFile.ImageFile) and image.tile and not image.fp:
+            raise UserError(f"{file or 'The image'} was closed before it was loaded.")
+        image.load()
+        pixels = decoding.upright_rgb(image, decoding.orientation(image))
+    if image.format in ("PNG", "TIFF") and image.mode in ("RGB", "RGBA") and pixels.max() < 64:
+        # Pillow has kept little of 12-bit colour. Unless it was edited, its file has the rest.
+        with suppress(UserError), _opened(file) as (saved, _):
+            if decoding.load(saved).tobytes() == image.tobytes():
+                return read_image(file)
+    return pixels
 
 
 @contextmanager
-def _opened(source: ImageSource | bytes) -> Iterator[Image.Image]:
-    """Opens an image, and turns any failure to read it into a UserError that names it."""
+def _opened(source: Any) -> Iterator[tuple[ImageFile.ImageFile, IO[bytes]]]:
+    source = local_path(source) if isinstance(source, str | os.PathLike) else source
     name = "The image" if isinstance(source, bytes) else str(source)
-    too_large = f"{name} is over the limit of {MAX_PIXELS // 10**6} megapixels. Scale it down."
-    try:
+    with _blaming(name):
         content = source if isinstance(source, bytes | Path) else source.read_bytes()
-        file = content if isinstance(content, Path) else io.BytesIO(content)
-        with Image.open(file, formats=_FORMATS) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise UserError(too_large)
-            yield image
+        with content.open("rb") if isinstance(content, Path) else io.BytesIO(content) as stream:
+            image = decoding.open_image(stream)
+            _check_size(image, name)
+            yield image, stream
+
+
+def _check_size(image: Image.Image, name: str) -> None:
+    if image.width * image.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    if not image.width * image.height:
+        raise UserError(f"{name} has no pixels.")
+
+
+@contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    """Turns any failure to read an image into a UserError that names it."""
+    try:
+        yield
     except FileNotFoundError as error:
         raise UserError(f"{name} is missing.") from error
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
-        raise UserError(too_large) from error
+        limit = f"{MAX_PIXELS // 10**6} megapixels"
+        raise UserError(f"{name} is over the limit of {limit}. Scale it down.") from error
     except UnidentifiedImageError as error:
-        raise UserError(f"{name} is not an image ({', '.join(_FORMATS)}).") from error
+        raise UserError(f"{name} is not an image ({', '.join(decoding.FORMATS)}).") from error
     except (PermissionError, IsADirectoryError) as error:
         raise UserError(f"{name} cannot be opened: {error.strerror}.") from error
-    except (OSError, SyntaxError, ValueError, EOFError) as error:
+    except (OSError, SyntaxError, ValueError, EOFError, RuntimeError) as error:
         raise UserError(f"{name} is truncated or damaged ({error}).") from error
-
-
-def _orientation(image: Image.Image) -> int:
-    """The EXIF orientation still to apply. As in viewers, unreadable EXIF data means upright."""
-    if image.format == "TIFF":  # Pillow's TIFF reader applies it.
-        return 1
-    try:
-        # The PNG reader's own getexif would decode the whole image.
-        return int(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))
-    except (SyntaxError, ValueError, TypeError):
-        return 1
 
 
 def _problem(example: Example) -> tuple[str, str] | None:
