@@ -4,8 +4,12 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ctx_tf import cuda
+
 if TYPE_CHECKING:
     from ctx_tf.inference.predictor import Predictor
+
+cuda.load_libraries()
 
 
 def load(model_dir: str | os.PathLike[str] | None = None) -> "Predictor":
