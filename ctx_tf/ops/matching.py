@@ -9,6 +9,8 @@ from ctx_tf.ops.tensors import masked_top_k, shape_list
 
 CROWD_COVERAGE = 0.5
 """A box with more than this share inside a crowd region is never background."""
+_OBJECTS_AT_ONCE = 16
+"""Bounds the object-by-box tensors, however many objects an image has."""
 
 
 class Truth(NamedTuple):
@@ -46,18 +48,37 @@ def match(
         negative_iou: A negative's IoU lies in [low, high).
         keep_closest: Also make each object's closest boxes positive, however little they overlap.
     """
-    overlaps = box_ops.iou(truth.boxes, boxes) * tf.cast(truth.valid, tf.float32)[..., None]
-    top = tf.reduce_max(overlaps, axis=1)
-    positive = top >= positive_iou
-    if keep_closest:
-        closest = tf.maximum(tf.reduce_max(overlaps, axis=2, keepdims=True) - 1e-6, 1e-6)
-        positive |= tf.reduce_any(overlaps >= closest, axis=1)
-    inside = (
-        box_ops.intersection(truth.boxes, boxes) > CROWD_COVERAGE * box_ops.area(boxes)[:, None]
+    boxes = tf.stop_gradient(boxes)
+    used = tf.reduce_any(truth.valid | truth.crowd, axis=0)
+    end = tf.reduce_max(tf.where(used, tf.range(tf.size(used)) + 1, 0))
+
+    def compare(
+        start: tf.Tensor, top: tf.Tensor, best: tf.Tensor, closest: tf.Tensor, in_crowd: tf.Tensor
+    ) -> list[tf.Tensor]:
+        """Takes in the next few true boxes. Past the end, the last is repeated."""
+        rows = tf.minimum(start + tf.range(_OBJECTS_AT_ONCE), end - 1)
+        objects, valid, crowd = (
+            tf.gather(x, rows, axis=1) for x in (truth.boxes, truth.valid, truth.crowd)
+        )
+        overlaps = box_ops.iou(objects, boxes) * tf.cast(valid, tf.float32)[..., None]
+        most = tf.reduce_max(overlaps, axis=1)
+        best = tf.where(most > top, start + tf.argmax(overlaps, 1, tf.int32), best)
+        if keep_closest:
+            least = tf.maximum(tf.reduce_max(overlaps, axis=2, keepdims=True) - 1e-6, 1e-6)
+            closest |= tf.reduce_any(overlaps >= least, axis=1)
+        shared = box_ops.intersection(objects, boxes)
+        inside = shared > CROWD_COVERAGE * box_ops.area(boxes)[:, None]
+        in_crowd |= tf.reduce_any(inside & crowd[..., None], axis=1)
+        return [start + _OBJECTS_AT_ONCE, tf.maximum(top, most), best, closest, in_crowd]
+
+    shape = shape_list(truth.boxes)[0], shape_list(boxes)[1]
+    zeros = [tf.zeros(shape, dtype) for dtype in (tf.float32, tf.int32, tf.bool, tf.bool)]
+    _, top, best, closest, in_crowd = tf.while_loop(
+        lambda start, *_: start < end, compare, [0, *zeros], parallel_iterations=1
     )
-    in_crowd = tf.reduce_any(inside & truth.crowd[..., None], axis=1)
+    positive = (top >= positive_iou) | closest
     negative = (top >= negative_iou[0]) & (top < negative_iou[1]) & ~positive & ~in_crowd
-    return Matches(tf.argmax(overlaps, axis=1, output_type=tf.int32), positive, negative)
+    return Matches(best, positive, negative)
 
 
 def uniform(seeds: tf.Tensor, shape: list[int | tf.Tensor]) -> tf.Tensor:

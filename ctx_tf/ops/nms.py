@@ -3,9 +3,11 @@
 import tensorflow as tf
 
 from ctx_tf.ops import boxes as box_ops
-from ctx_tf.ops.tensors import batch_gather, in_xla, masked_top_k, shape_list
+from ctx_tf.ops.tensors import batch_gather, in_xla, masked_top_k, pad_rows, shape_list
 
 _GROUPS_A_ROW = 32
+_ROUNDS_A_CHECK = 4
+"""A GPU waits for the host at each check of a loop's condition."""
 
 
 def nms(
@@ -40,14 +42,24 @@ def _by_fixed_point(
     mine, theirs = scores[:, :, None], scores[:, None, :]
     better = (theirs > mine) | ((theirs == mine) & (place[None, :] < place[:, None]))
     rivals = (box_ops.iou(boxes, boxes) > threshold) & (groups[:, :, None] == groups[:, None, :])
-    beaten_by = tf.cast(better & rivals, tf.float32)
+    beaten_by = _as_bits(better & rivals)
 
     def refine(kept: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        now = valid & (tf.linalg.matvec(beaten_by, tf.cast(kept, tf.float32)) == 0)
-        return tf.ensure_shape(now, kept.shape), tf.reduce_any(now != kept)
+        for _round in range(_ROUNDS_A_CHECK):
+            winners = tf.bitwise.bitwise_and(beaten_by, _as_bits(kept)[:, None])
+            before, kept = kept, valid & tf.reduce_all(winners == 0, axis=-1)
+        return tf.ensure_shape(kept, valid.shape), tf.reduce_any(before != kept)
 
     kept, _ = tf.while_loop(lambda _, changed: changed, refine, (valid, tf.constant(True)))
     return masked_top_k(scores, kept, count)
+
+
+def _as_bits(mask: tf.Tensor) -> tf.Tensor:
+    """Packs the last axis into 32-bit words."""
+    *leading, length = shape_list(mask)
+    mask = tf.pad(mask, [[0, 0]] * len(leading) + [[0, -length % 32]])
+    bits = tf.cast(tf.reshape(mask, [*leading, 32, -(-length // 32)]), tf.int32)
+    return tf.reduce_sum(tf.bitwise.left_shift(bits, tf.range(32)[:, None]), axis=-2)
 
 
 def _by_scan(
@@ -74,8 +86,13 @@ def _by_scan(
         )
         return tf.ensure_shape(indices, [count]), tf.range(count) < found
 
-    images = (boxes + cell * extent, tf.where(valid, scores, lowest))
-    return tf.map_fn(one_image, images, fn_output_signature=(tf.int32, tf.bool))
+    # The GPU kernel fails without boxes, and ignores this threshold. It then returns masked boxes,
+    # but only after all the others.
+    boxes, valid = pad_rows(boxes + cell * extent, 1), pad_rows(valid, 1)
+    images = boxes, tf.where(valid, pad_rows(scores, 1), lowest)
+    indices, real = tf.map_fn(one_image, images, fn_output_signature=(tf.int32, tf.bool))
+    real &= batch_gather(valid, indices)
+    return tf.where(real, indices, 0), real
 
 
 def gather_kept(values: tf.Tensor, indices: tf.Tensor, real: tf.Tensor) -> tf.Tensor:

@@ -5,10 +5,9 @@ samples x samples grid, and keeps the largest value. A map's entry (i, j) lies a
 ((i + 0.5) * stride, (j + 0.5) * stride), and the map is zero outside.
 """
 
-import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
@@ -34,10 +33,14 @@ def pack(levels: Sequence[tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
 
 def read_cells(maps: tf.Tensor, rows: tf.Tensor, columns: tf.Tensor) -> tf.Tensor:
     """The entries [B, N, Y, X, C] of maps [B, H, W, C] at rows [B, N, Y] and columns [B, N, X]."""
-    batch, height, width, channels = shape_list(maps)
+    return tf.gather_nd(tf.reshape(maps, [-1, maps.shape[-1]]), _flat_indices(maps, rows, columns))
+
+
+def _flat_indices(maps: tf.Tensor, rows: tf.Tensor, columns: tf.Tensor) -> tf.Tensor:
+    """[B, N, Y, X, 1], into the maps as [B * H * W, C]."""
+    batch, height, width, _ = shape_list(maps)
     rows += tf.range(batch)[:, None, None] * height
-    flat = rows[..., :, None] * width + columns[..., None, :]
-    return tf.gather_nd(tf.reshape(maps, [-1, channels]), flat[..., None])
+    return (rows[..., :, None] * width + columns[..., None, :])[..., None]
 
 
 def choose_levels(boxes: tf.Tensor, strides: Sequence[int]) -> tf.Tensor:
@@ -97,12 +100,33 @@ def _by_gathers(
         index, share = tf.cast(below, tf.int32), tf.cast(position - below, maps.dtype)
         return [(index, 1 - share), (index + 1, share)]
 
-    def interpolate(down: int, across: int) -> tf.Tensor:
-        return sum(
-            read_cells(maps, rows, columns) * (wy[..., :, None] * wx[..., None, :])[..., None]
+    # For each sample of a cell, the four entries around it and their weights.
+    corners = [
+        [
+            (_flat_indices(maps, rows, columns), (wy[..., :, None] * wx[..., None, :])[..., None])
             for rows, wy in neighbours(1, down)
             for columns, wx in neighbours(0, across)
-        )
+        ]
+        for down, across in itertools.product(range(samples), repeat=2)
+    ]
 
-    offsets = itertools.product(range(samples), repeat=2)
-    return functools.reduce(tf.maximum, itertools.starmap(interpolate, offsets))
+    @tf.custom_gradient
+    def pool(entries: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+        best, *others = (sum(tf.gather_nd(entries, i) * w for i, w in four) for four in corners)
+        winner = tf.zeros_like(best, tf.int8)
+        for sample, value in enumerate(others, 1):
+            winner = tf.where(value > best, tf.cast(sample, tf.int8), winner)
+            best = tf.maximum(best, value)
+
+        def gradient(upstream: tf.Tensor) -> tf.Tensor:
+            """Adds into one float32 buffer. Autodiff would fill a dense map for every gather."""
+            total = tf.zeros_like(entries, tf.float32)
+            for sample, four in enumerate(corners):
+                won = tf.cast(tf.where(tf.equal(winner, sample), upstream, 0), tf.float32)
+                indices, weights = map(tf.stack, zip(*four, strict=True))
+                total = tf.tensor_scatter_nd_add(total, indices, won * tf.cast(weights, tf.float32))
+            return tf.cast(total, entries.dtype)
+
+        return best, gradient
+
+    return pool(tf.reshape(maps, [-1, maps.shape[-1]]))
