@@ -11,7 +11,6 @@ from ctx_tf.evaluation.coco import UNMATCHED, class_names, ignoring, match, scor
 from ctx_tf.evaluation.links import has_links, score_links, true_links
 from ctx_tf.evaluation.precision import average_precision
 from ctx_tf.evaluation.statistics import mean_defined, or_none, share
-from ctx_tf.reporting.people import lacks
 from ctx_tf.structures.detections import NO_OWNER, Detections
 
 
@@ -135,3 +134,9 @@ def _add_on_ap(
         for key in ("AP", "AP50", "AP50s")
     }
     return {**means, "per_class": own}
+
+
+def lacks(found: Detections, person: int, roles: Roles) -> list[str]:
+    """The required items of which none is linked to this person."""
+    has = {found.names[item] for item in np.flatnonzero(found.attached_to == person)}
+    return [name for name in roles.required_items if name not in has]

@@ -1,39 +1,25 @@
 """Pictures of labelled and detected objects. Images come in as uint8 RGB, [height, width, 3]."""
 
 import colorsys
-import functools
 import math
 import zlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
-import matplotlib
 import numpy as np
-from matplotlib.ft2font import FT2Font
 from numpy.typing import NDArray
-from PIL import Image, ImageDraw, ImageFont, ImageOps
+from PIL import Image, ImageOps
 
 from ctx_tf.data.dataset import Category, Example
-from ctx_tf.structures.detections import NO_OWNER, Detections, Id
+from ctx_tf.reporting.marks import Colour, Mark, draw_marks, short
+from ctx_tf.structures.detections import NO_OWNER, Detections, Id, Verdict
 
-MIN_SIDE = 640
-"""An image is enlarged by a whole factor until its longer side is at least this."""
-MAX_NAME_LENGTH = 40
-OUTWARD = np.array([-1, -1, 1, 1])
-
-Colour = tuple[int, int, int]
-Boxes = NDArray[np.float64]
-
-
-@dataclass(frozen=True)
-class Mark:
-    """How one box is drawn. An empty text gets no label."""
-
-    colour: Colour
-    text: str = ""
-    owner: int = NO_OWNER
-    """The box that a line joins it to."""
+VERDICT_MARKS = {
+    Verdict.LACKS: Mark((200, 0, 20), "✘ no {item}", brief="✘", weight=2.5),
+    Verdict.UNSURE: Mark((255, 215, 0), "? {item}", brief="?", weight=1, dashed=True),
+    Verdict.HAS: Mark((235, 245, 255), "✓ {item}", brief="", weight=0.8),
+}
+"""Gravest first. Each has its own sign, line and lightness, so none is told by hue alone."""
 
 
 def class_colour(category_id: Id) -> Colour:
@@ -54,22 +40,59 @@ def draw_example(
     owners = np.full(len(example.labels), NO_OWNER) if example.owners is None else example.owners
     kinds = [categories[label] for label in example.labels]
     marks = [
-        Mark(class_colour(kind.id), short(kind.name) + " (crowd)" * int(crowd), owner)
+        _class_mark(kind.id, kind.name, " (crowd)" * int(crowd), owner)
         for kind, crowd, owner in zip(kinds, example.crowd, owners, strict=True)
     ]
     return draw_marks(image, example.boxes, marks)
 
 
-def draw_detections(image: NDArray[np.uint8], detections: Detections) -> Image.Image:
-    """The image with all of `detections` and their scores, each object joined to its person."""
-    d = detections
-    marks = [
-        Mark(class_colour(id_), f"{short(name)} {score:.2f}", owner)
-        for id_, name, score, owner in zip(
-            d.category_ids, d.names, d.scores, d.attached_to, strict=True
-        )
+def draw_detections(
+    image: NDArray[np.uint8],
+    found: Detections,
+    required_items: Sequence[str] = (),
+    tags: Mapping[int, str] | None = None,
+) -> Image.Image:
+    """The image with all of `found`, each object joined to its person.
+
+    With required items, people show their verdicts and all else recedes. A tag, by detection,
+    opens its label.
+    """
+    marks = []
+    for d, (id_, name, owner) in enumerate(
+        zip(found.category_ids, found.names, found.attached_to, strict=True)
+    ):
+        mark = _class_mark(id_, name, f" {found.scores[d]:.2f}", owner)
+        if required_items:
+            verdicts = {short(item): found.verdicts[item][d] for item in required_items}
+            mark = _verdict_mark(verdicts) or replace(mark, text="", weight=0.4)
+        if tag := (tags or {}).get(d):
+            mark = replace(
+                mark, text=f"{tag} {mark.text}".strip(), brief=f"{tag} {mark.brief}".strip()
+            )
+        marks.append(mark)
+    return draw_marks(image, found.boxes, marks, _tally(found, required_items))
+
+
+def _class_mark(category_id: Id, name: str, note: str, owner: int) -> Mark:
+    return Mark(class_colour(category_id), short(name) + note, owner, brief="", key=short(name))
+
+
+def _verdict_mark(verdicts: Mapping[str, int]) -> Mark | None:
+    """The mark of a person's gravest verdict, with the items that have it."""
+    for verdict, mark in VERDICT_MARKS.items():
+        if texts := [mark.text.format(item=i) for i, own in verdicts.items() if own == verdict]:
+            return replace(mark, text="" if verdict == Verdict.HAS else "  ".join(texts))
+    return None
+
+
+def _tally(found: Detections, items: Sequence[str]) -> list[Mark]:
+    """How many people have each verdict on each item."""
+    return [
+        replace(mark, text=f"{mark.text.format(item=short(item))}: {count}")
+        for verdict, mark in VERDICT_MARKS.items()
+        for item in items
+        if (count := np.count_nonzero(found.verdicts[item] == verdict))
     ]
-    return draw_marks(image, d.boxes, marks)
 
 
 def contact_sheet(
@@ -91,107 +114,3 @@ def contact_sheet(
         left = column * width + (width + gap - tile.width) // 2
         sheet.paste(tile, (left, row * height + (height + gap - tile.height) // 2))
     return sheet
-
-
-def draw_marks(
-    image: NDArray[np.uint8], boxes: NDArray[np.floating], marks: list[Mark]
-) -> Image.Image:
-    picture = Image.fromarray(image)
-    zoom = math.ceil(MIN_SIDE / max(picture.size))
-    picture = picture.resize(
-        (picture.width * zoom, picture.height * zoom), Image.Resampling.BICUBIC
-    )
-    zoomed = np.asarray(boxes, np.float64).reshape(-1, 4) * zoom
-    font_size = max(13, round(math.sqrt(picture.width * picture.height) / 42))
-    line = round(font_size / 6)
-    outlines = zoomed + line * OUTWARD  # Lines lie outside the object.
-    draw = ImageDraw.Draw(picture)
-    for outline, mark in reversed(list(zip(outlines, marks, strict=True))):
-        colour = mark.colour
-        visible = np.clip(outline, 0, np.tile(picture.size, 2) - 1)
-        rim = visible + math.ceil(line / 4) * OUTWARD  # Shows on a ground of the same colour.
-        draw.rectangle(rim.tolist(), outline="black", width=line)
-        draw.rectangle(visible.tolist(), outline=colour, width=line)
-        if mark.owner != NO_OWNER:
-            _draw_link(draw, outline, outlines[mark.owner], colour, line)
-    _draw_labels(picture, outlines, marks, font_size)
-    return picture
-
-
-def _draw_link(
-    draw: ImageDraw.ImageDraw, item: Boxes, person: Boxes, colour: Colour, line: int
-) -> None:
-    """A line from the nearest point of the item's box to a dot at the person's centre."""
-    end = (person[:2] + person[2:]) / 2
-    ends = [*np.clip(end, item[:2], item[2:]).tolist(), *end.tolist()]
-    draw.line(ends, fill="black", width=2 * line)
-    draw.line(ends, fill=colour, width=line)
-    draw.circle(end.tolist(), 2 * line, fill=colour, outline="black")
-
-
-def _draw_labels(picture: Image.Image, boxes: Boxes, marks: list[Mark], font_size: int) -> None:
-    """Sets each label by its box, where it hides the least of any object or earlier label."""
-    draw = ImageDraw.Draw(picture)
-    pad = font_size // 6
-    taken = boxes
-    labels = []
-    for box, mark in zip(boxes, marks, strict=True):
-        if not mark.text:
-            continue
-        font = _font(font_file(frozenset(mark.text)), font_size)
-        size = np.array([math.ceil(font.getlength(mark.text)), font_size]) + 2 * pad
-        corners = np.clip(_label_corners(box, size), 0, np.maximum(picture.size - size, 0))
-        places = np.hstack([corners, corners + size])
-        # Covering a few percent of a large object is no reason to leave the usual corner.
-        place = places[np.argmin(_share_hidden(places, taken) + 0.02 * np.arange(len(places)))]
-        taken = np.vstack([taken, place])
-        labels.append((place, mark, font))
-    for place, mark, font in reversed(labels):
-        draw.rectangle((place - [0, 0, 1, 1]).tolist(), fill=mark.colour)
-        middle = (place[0] + pad, (place[1] + place[3]) / 2)
-        draw.text(middle, mark.text, fill="black", font=font, anchor="lm")
-
-
-def _label_corners(box: Boxes, size: Boxes) -> Boxes:
-    """[N, 2] top left corners for a label, best first: above, below, beside, inside."""
-    x1, y1, x2, y2 = box
-    width, height = size
-    stacked = [(x, y) for y in (y1 - height, y2) for x in (x1, x2 - width)]
-    return np.array([*stacked, (x2, y1), (x1 - width, y1), (x1, y1)])
-
-
-def _share_hidden(places: Boxes, boxes: Boxes) -> NDArray[np.float64]:
-    """For each place, the sum over boxes of the fraction of the box that it covers."""
-    low = np.maximum(places[:, None, :2], boxes[:, :2])
-    high = np.minimum(places[:, None, 2:], boxes[:, 2:])
-    return (np.maximum(high - low, 0).prod(-1) / (boxes[:, 2:] - boxes[:, :2]).prod(-1)).sum(-1)
-
-
-def short(name: str) -> str:
-    name = " ".join(name.split())
-    return name if len(name) <= MAX_NAME_LENGTH else name[: MAX_NAME_LENGTH - 1] + "…"
-
-
-@functools.lru_cache(maxsize=32)
-def _font(file: str, size: int) -> ImageFont.FreeTypeFont:
-    return ImageFont.truetype(file, size)
-
-
-@functools.lru_cache(maxsize=4096)
-def font_file(characters: frozenset[str]) -> str:
-    """DejaVu Sans, or an installed font where it alone has all the characters (as for Chinese)."""
-    default = str(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"))
-
-    def files() -> Iterator[str]:
-        yield default
-        from matplotlib.font_manager import fontManager  # Slow: it may scan the system's fonts.
-
-        yield from (font.fname for font in fontManager.ttflist if "Last Resort" not in font.name)
-
-    codes = {ord(character) for character in characters}
-    return next((file for file in files() if codes <= _character_codes(file)), default)
-
-
-@functools.lru_cache(maxsize=8)
-def _character_codes(file: str) -> set[int]:
-    return set(FT2Font(file).get_charmap())

@@ -20,7 +20,7 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 from PIL import Image
 
-from ctx_tf.reporting.drawing import Colour, Mark, draw_marks, font_file, short
+from ctx_tf.reporting.marks import Colour, Mark, draw_marks, font_file, short
 
 LIKELY = 0.3
 """Add-ons that are predicted with this confidence are drawn. Failing that, the likeliest is."""

@@ -1,4 +1,4 @@
-"""Who has what, and who lacks what: the contents of people.json."""
+"""Who has what, and who lacks what: the rows of people.json and people.csv."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,59 +6,68 @@ from typing import Any
 import numpy as np
 
 from ctx_tf.data.attachments import Roles
-from ctx_tf.data.results import first_row_ids, to_xywh
-from ctx_tf.structures.detections import Detections, Id
+from ctx_tf.data.results import to_xywh
+from ctx_tf.structures.detections import Detections, Verdict
+
+Row = dict[str, Any]
+
+BOX_COLUMNS = ("x", "y", "width", "height")
 
 
-def people_report(
-    image_ids: Sequence[Id],
-    file_names: Sequence[str],
-    detections: Sequence[Detections],
-    roles: Roles,
-    threshold: float,
-) -> list[dict[str, Any]]:
+def shown_items(found: Detections, roles: Roles | None) -> Sequence[str]:
+    """The required items or, where there are none, all that the model judges."""
+    return (roles.required_items or tuple(found.verdicts)) if roles else ()
+
+
+def people_rows(found: Detections, roles: Roles, threshold: float, first_id: int = 1) -> list[Row]:
     """A row for each person who scores at least `threshold`, with their items that do.
 
-    Each `id` is that of the row that `to_rows` gives the same detections.
+    A detection's `id` is its place, counted from `first_id`.
     """
-    report = []
-    images = zip(image_ids, file_names, detections, first_row_ids(detections), strict=True)
-    for image_id, file_name, everything, first in images:
-        found = everything.above(threshold)
-        report += [
-            {
-                "image_id": image_id,
-                "file_name": file_name,
-                **_describe(found, person, first),
-                "items": [
-                    {
-                        **_describe(found, item, first),
-                        "attachment_score": float(found.attachment_scores[item]),
-                    }
-                    for item in items_of(found, person)
-                ],
-                "lacks": lacks(found, person, roles),
-            }
-            for person, name in enumerate(found.names)
-            if name == roles.person
-        ]
-    return report
+    boxes, confident = to_xywh(found.boxes).tolist(), found.scores >= threshold
+
+    def describe(d: int) -> Row:
+        score = float(found.scores[d])
+        return {"id": first_id + d, "category": found.names[d], "bbox": boxes[d], "score": score}
+
+    return [
+        {
+            **describe(person),
+            "items": [
+                {**describe(d), "attachment_score": float(found.attachment_scores[d])}
+                for d in np.flatnonzero(confident & (found.attached_to == person)).tolist()
+            ],
+            **with_lacks(verdicts_of(found, person, shown_items(found, roles)), roles),
+        }
+        for person in np.flatnonzero(confident).tolist()
+        if found.names[person] == roles.person
+    ]
 
 
-def items_of(found: Detections, person: int) -> list[int]:
-    return np.flatnonzero(found.attached_to == person).tolist()
-
-
-def lacks(found: Detections, person: int, roles: Roles) -> list[str]:
-    """The required items of which none is linked to this person."""
-    has = {found.names[item] for item in items_of(found, person)}
-    return [name for name in roles.required_items if name not in has]
-
-
-def _describe(found: Detections, index: int, first_id: int) -> dict[str, Any]:
+def verdicts_of(found: Detections, person: int, items: Sequence[str]) -> dict[str, Row]:
     return {
-        "id": first_id + index,
-        "category": found.names[index],
-        "bbox": to_xywh(found.boxes[index])[0].tolist(),
-        "score": float(found.scores[index]),
+        item: verdict_row(found.verdicts[item][person], found.p_lacks[item][person])
+        for item in items
+        if found.verdicts[item][person] != Verdict.NONE
     }
+
+
+def verdict_row(verdict: int, p_lacks: float) -> Row:
+    return {"verdict": Verdict(verdict).name.lower(), "p_lacks": round(float(p_lacks), 4)}
+
+
+def with_lacks(verdicts: dict[str, Row], roles: Roles) -> Row:
+    """The fields `lacks`, which holds only required items, and `verdicts`."""
+    lacked = [item for item, row in verdicts.items() if row["verdict"] == "lacks"]
+    return {"lacks": lacked if roles.required_items else [], "verdicts": verdicts}
+
+
+def flattened(person: Row) -> Row:
+    """A row of people.json with a column for each side of the box and each field of a verdict."""
+    box = {side: round(x, 1) for side, x in zip(BOX_COLUMNS, person.get("bbox", ()), strict=False)}
+    verdicts = {
+        f"{item}_{field}": value
+        for item, fields in person["verdicts"].items()
+        for field, value in fields.items()
+    }
+    return {**person, **box, **verdicts}

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -42,8 +44,25 @@ def test_a_small_image_is_enlarged_with_its_boxes():
 
 
 def test_labels_grow_with_the_image():
-    picture = drawn(grey(3000, 4000), found([[1000, 1000, 2000, 2000]]))
-    assert (picture[:, :, 0] == 0).any(axis=1).sum() > 45
+    picture = drawn(grey(2000, 3000), found([[1000, 1000, 1500, 1500]]))
+    assert (picture[:990, :, 0] == 0).any(axis=1).sum() > 35
+
+
+def test_a_large_image_is_shrunk_with_its_boxes():
+    image = grey(3001, 4000)
+    image[2000:] = 200
+    picture = drawn(image, found([[1000, 1000, 1600, 1600]]))
+    assert picture.shape == (1501, 2000, 3)
+    assert tuple(picture[650, 497]) == class_colour(0)
+    np.testing.assert_array_equal(picture[:, 0], image[::2, 0])
+
+
+def test_labels_do_not_bury_a_crowd():
+    corners = np.mgrid[10:620:30, 10:450:45].reshape(2, -1).T
+    boxes = np.hstack([corners, corners + np.array([20, 35])])
+    picture = drawn(grey(), replace(found(boxes), category_ids=[0] * len(boxes)))
+    clear = [(picture[y1 + 2 : y2 - 2, x1 + 2 : x2 - 2] == GREY).mean() for x1, y1, x2, y2 in boxes]
+    assert np.mean(clear) > 0.95
 
 
 def test_labels_hide_no_small_object():

@@ -1,0 +1,163 @@
+"""The folder that `predict` writes. Whatever stops it, the finished images' rows are kept."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+from PIL import Image
+
+from ctx_tf.data.images import find_images
+from ctx_tf.errors import UserError
+from ctx_tf.files import OutputFolder, PathLike, local_path
+from ctx_tf.inference.result import Result, jpeg
+from ctx_tf.interrupts import stop_requests
+from ctx_tf.progress import progress
+from ctx_tf.reporting.people import BOX_COLUMNS, Row, flattened, shown_items
+from ctx_tf.reporting.tables import CsvTable, JsonTable
+
+Stream = Callable[[Iterable[Any]], Iterator[Result | UserError]]
+"""A model's `stream`, with its options bound."""
+
+DETECTIONS, PEOPLE, PEOPLE_TABLE = "detections.json", "people.json", "people.csv"
+_DRAWN, _EXPLAINED = ".drawn.jpg", ".explained.jpg"
+_LONGEST_JPEG_SIDE = 65500
+
+
+def find_sources(spec: str) -> dict[str, Path]:
+    """The files of a path or glob, less our drawings, by their paths below their shared folder."""
+    local_path(spec)
+    paths = [path for path in find_images(spec) if not path.name.endswith((_DRAWN, _EXPLAINED))]
+    if not paths:
+        raise UserError(f"{spec} has only drawings that predict made.")
+    whole = {Path(os.path.abspath(path)): path for path in paths}  # noqa: PTH100, links keep their names
+    root = os.path.commonpath([path.parent for path in whole])
+    return {absolute.relative_to(root).as_posix(): path for absolute, path in whole.items()}
+
+
+def output_folder(path: PathLike, inputs: Iterable[PathLike | None] = ()) -> OutputFolder:
+    """Refuses a folder whose tables are not predict's. A drawing that clashes fails alone."""
+    return OutputFolder(path, "predictions", (DETECTIONS, PEOPLE, PEOPLE_TABLE), inputs)
+
+
+class PredictionWriter:
+    """Writes rows as they come, and draws in a thread beside the model.
+
+    Inside its `with` block, Ctrl-C and SIGTERM take effect after the image at hand.
+
+    Attributes:
+        failures: A line for each file that could not be read or drawn.
+    """
+
+    def __init__(self, folder: OutputFolder, classes: Collection[str] | None = None) -> None:
+        self.folder, self.classes = folder, classes
+        self.failures: list[str] = []
+        self._images = self._objects = 0
+        self._threshold = 0.0
+        self._lacking = Counter[str]()
+        self._table: CsvTable | None = None
+        self._job: Future[None] | None = None
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            self._stop = stack.enter_context(stop_requests())
+            detections, people, self._table_path = (
+                stack.enter_context(self.folder.writing(name))
+                for name in (DETECTIONS, PEOPLE, PEOPLE_TABLE)
+            )
+            self._detections = stack.enter_context(closing(JsonTable(detections)))
+            self._people = stack.enter_context(closing(JsonTable(people)))
+            stack.callback(lambda: self._open_table(()).close())
+            self._thread = stack.enter_context(ThreadPoolExecutor(1))
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        if error[0] and not self._images:  # An earlier run's files are worth more than nothing.
+            self._stack.__exit__(*error)
+            return
+        self._stack.close()
+        self._wait()
+
+    def write_images(self, stream: Stream, images: dict[str, Path]) -> None:
+        """An image's id is its place, from 1, unless its result has one."""
+        results = progress(
+            stream(list(images.values())), "Predicting", total=len(images), unit="image"
+        )
+        for place, (name, result) in enumerate(zip(images, results, strict=True), 1):
+            if isinstance(result, UserError):
+                self.failures.append(str(result))
+            else:
+                image_id = place if result.image_id is None else result.image_id
+                self._add_image(replace(result, file_name=name, image_id=image_id))
+            if self._stop.is_set():
+                raise KeyboardInterrupt
+
+    def summary(self) -> list[str]:
+        if not self._images:
+            return []
+        found = f"{self._objects} objects score {self._threshold:.2f} or more"
+        return [f"{found} in {self._images} images: {self.folder.path}"] + [
+            f"{count} of {self._people.count} lack {item}: {self.folder.path / PEOPLE_TABLE}"
+            for item, count in self._lacking.items()
+        ]
+
+    def _add_image(self, result: Result) -> None:
+        self._add_people(result.people_rows(self._add_detections(result)))
+        self._in_background(partial(self._draw, result))
+
+    def _add_detections(self, result: Result) -> int:
+        """Returns the id of the first."""
+        self._open_table(shown_items(result, result.roles))
+        first_id = self._detections.count + 1
+        self._detections.add(result.detection_rows(first_id))
+        self._images += 1
+        self._objects += int((result.scores >= result.threshold).sum())
+        self._threshold = result.threshold
+        self._lacking.update(dict.fromkeys(result.roles.required_items if result.roles else (), 0))
+        return first_id
+
+    def _add_people(self, rows: Sequence[Row]) -> None:
+        self._people.add(rows)
+        self._open_table(()).add(map(flattened, rows))
+        self._lacking.update(item for row in rows for item in row["lacks"])
+
+    def _open_table(self, items: Sequence[str]) -> CsvTable:
+        """The first call fixes the columns."""
+        if self._table is None:
+            columns = ["file_name", "image_id", "id", *BOX_COLUMNS, "score"]
+            columns += [f"{item}_{field}" for item in items for field in ("verdict", "p_lacks")]
+            self._table = CsvTable(self._table_path, columns)
+        return self._table
+
+    def _in_background(self, job: Callable[[], None]) -> None:
+        """One job at a time, so that no images queue up."""
+        self._wait()
+        self._job = self._thread.submit(job)
+
+    def _wait(self) -> None:
+        job, self._job = self._job, None
+        if job:
+            job.result()
+
+    def _draw(self, result: Result) -> None:
+        self._save(f"{result.file_name}{_DRAWN}", partial(result.draw, self.classes))
+        if result.explanation:
+            from ctx_tf.reporting.explanation import draw_explanation
+
+            explain = partial(draw_explanation, result.explanation)
+            self._save(f"{result.file_name}{_EXPLAINED}", explain)
+
+    def _save(self, name: str, draw: Callable[[], Image.Image]) -> None:
+        try:
+            picture = draw()
+            if max(picture.size) > _LONGEST_JPEG_SIDE:
+                raise UserError(f"A JPEG's side has at most {_LONGEST_JPEG_SIDE:,} pixels.")
+            self.folder.write(name, jpeg(picture))
+        except (UserError, OSError) as error:
+            self.failures.append(f"{name} was not saved: {error}")

@@ -1,0 +1,91 @@
+"""What `predict` gives for one image."""
+
+import io
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from ctx_tf.data.attachments import Roles
+from ctx_tf.data.images import read_image
+from ctx_tf.data.results import to_rows
+from ctx_tf.reporting.people import Row, people_rows
+from ctx_tf.structures.detections import Detections, Id
+
+if TYPE_CHECKING:
+    from ctx_tf.reporting.explanation import Explanation
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Result(Detections):
+    """An image's detections, with what it takes to list its people and to draw it."""
+
+    image: Any = field(repr=False)
+    """The upright uint8 RGB pixels, or what `read_image` takes, which is read only to be drawn."""
+    threshold: float
+    """The score that a detection needs to be in `people` and in drawings."""
+    roles: Roles | None = None
+    """With the required items. None where nothing is linked to people."""
+    file_name: str | None = None
+    image_id: Id | None = None
+    explanation: "Explanation | None" = field(default=None, repr=False)
+    external_rows: Sequence[Row] = field(default=(), repr=False)
+    """For each detection, the row of a results file that it came from."""
+
+    @property
+    def people(self) -> list[Row]:
+        """The rows of people.json. An `id` is a detection's place here, counted from 1."""
+        return self.people_rows(1)
+
+    def people_rows(self, first_id: int) -> list[Row]:
+        rows = people_rows(self, self.roles, self.threshold, first_id) if self.roles else []
+        return [{"image_id": self.image_id, "file_name": self.file_name, **row} for row in rows]
+
+    def detection_rows(self, first_id: int) -> list[Row]:
+        """The rows of detections.json. Those of a results file keep their box and other fields."""
+        rows = to_rows([self.image_id], [self.file_name], [self])  # type: ignore[list-item]
+        for row in rows:
+            row["id"] += first_id - 1
+            row["attached_to"] = row["attached_to"] and row["attached_to"] + first_id - 1
+        if not self.external_rows:
+            return rows
+        pairs = zip(self.external_rows, rows, strict=True)
+        return [{**old, **new, "bbox": old.get("bbox", new["bbox"])} for old, new in pairs]
+
+    def draw(self, classes: Collection[str] | None = None) -> Image.Image:
+        """The detections that reach the threshold, with each person's verdict on required items.
+
+        Args:
+            classes: Draws only these, whatever their case. Verdicts are drawn with the people.
+        """
+        from ctx_tf.reporting.drawing import draw_detections
+
+        kept = self.scores >= self.threshold
+        if classes is not None:
+            wanted = {
+                name.casefold() for name in ([classes] if isinstance(classes, str) else classes)
+            }
+            kept &= np.array([name.casefold() in wanted for name in self.names], bool)
+        shown = self.select(np.flatnonzero(kept))
+        pixels = self.image if isinstance(self.image, np.ndarray) else read_image(self.image)
+        required = self.roles.required_items if self.roles else ()
+        return draw_detections(pixels, shown, required, shown._tags())
+
+    def select(self, indices: NDArray[Any]) -> Self:
+        rows = [self.external_rows[index] for index in indices] if self.external_rows else ()
+        return replace(super().select(indices), external_rows=rows)
+
+    def _tags(self) -> Mapping[int, str]:
+        return {}
+
+    def _repr_jpeg_(self) -> bytes:
+        """How notebooks show it."""
+        return jpeg(self.draw())
+
+
+def jpeg(picture: Image.Image) -> bytes:
+    picture.save(encoded := io.BytesIO(), "JPEG", quality=90, subsampling="4:4:4")
+    return encoded.getvalue()
