@@ -4,7 +4,7 @@ import glob
 import io
 import os
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -29,16 +29,18 @@ ImageFileLike = PathLike | ImageSource | bytes
 ImageLike = ImageFileLike | Image.Image | NDArray[np.uint8]
 
 
-def read_image(source: ImageLike) -> NDArray[np.uint8]:
+def read_image(source: ImageLike, shrink: int = 1) -> NDArray[np.uint8]:
     """A new array of upright RGB, [H, W, 3], from a file, its bytes, a PIL image or an array.
 
     Alpha is dropped, deeper samples are scaled to 8 bits, and an animation gives its first frame.
-    An array is uint8, [H, W] or [H, W, 1, 3 or 4].
+    An array is uint8, [H, W] or [H, W, 1, 3 or 4]. A JPEG file may come up to `shrink` times
+    smaller, which saves time and memory.
     """
     if isinstance(source, Image.Image):
         return _from_pillow(source)
     if isinstance(source, str | os.PathLike | bytes) or hasattr(source, "read_bytes"):
         with _opened(source) as (image, stream):
+            image.draft(None, (max(1, image.width // shrink), max(1, image.height // shrink)))
             return decoding.decode(image, stream)
     array = np.asarray(source)
     array = array[..., None] if array.ndim == 2 else array
@@ -75,14 +77,14 @@ def verify_images(examples: Iterable[Example]) -> None:
         raise UserError("\n".join(lines))
 
 
-def find_images(spec: PathLike) -> list[Path]:
+def find_images(spec: PathLike, suffixes: Container[str] = IMAGE_SUFFIXES) -> list[Path]:
     """The images that a file, a folder (with its subfolders) or a glob stands for, sorted."""
     path = local_path(spec)
     if path.is_file():
         return [path]
     matches = expand(path)
     files = _distinct(file for match in matches for file in (match, *walk(match)))
-    images = {file for file in files if is_image(file) and not file.is_dir()}
+    images = {file for file in files if file.suffix.lower() in suffixes and not file.is_dir()}
     targets = {file.resolve() for file in images if not file.is_symlink()}
     if not images:
         reason = "holds no images" if matches else "matches no file or folder"

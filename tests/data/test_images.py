@@ -57,6 +57,7 @@ def test_every_mode_under_a_wrong_name_is_its_rgb_twin(tmp_path, image, format_,
 def test_jpeg():
     plain = encode(Image.fromarray(RGB), "JPEG")
     np.testing.assert_array_equal(read_image(plain), Image.open(io.BytesIO(plain)))
+    assert read_image(plain, shrink=2).shape == (3, 5, 3)
     cmyk = encode(Image.fromarray(RGB).convert("CMYK"), "JPEG", quality=100)
     np.testing.assert_allclose(read_image(cmyk).astype(int), RGB, atol=2)
 
@@ -222,6 +223,7 @@ def test_find_images(tmp_path):
     assert find_images(str(folder)) == everything
     assert find_images(str(tmp_path / "*/*.*")) == everything[:2]
     assert find_images(str(folder / "b.JPG")) == [folder / "b.JPG"]
+    assert find_images(folder, {".txt"}) == [folder / "notes.txt"]
     with pytest.raises(UserError, match="matches no file"):
         find_images(str(tmp_path / "*.jpg"))
     with pytest.raises(UserError, match="holds no images"):
