@@ -20,7 +20,7 @@ TFDS = $(if $(filter tfds:%,$(DATA)),tfds)
 train: $(STAMP) $(addprefix $(STAMP)-,$(GPU) $(TFDS))
 	$(BIN)/ctx-tf train $(addprefix --gin_file=,$(GIN)) $(if $(DATA),--data="$(DATA)") $(ARGS)
 
-test: $(STAMP)-dev $(STAMP)-tfds
+test: $(STAMP)-dev $(STAMP)-tfds $(STAMP)-video
 	$(BIN)/pytest $(ARGS)
 
 lint: $(STAMP)-dev

@@ -1,6 +1,7 @@
-"""Detect objects in images, link them to people and draw the results."""
+"""Detect objects in images and clips, link them to people and draw the results."""
 
 import argparse
+import math
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -12,13 +13,16 @@ from typing import Any
 from ctx_tf.cli import _flags, _quiet
 from ctx_tf.errors import UserError
 from ctx_tf.files import fresh_folder
+from ctx_tf.inference.video import DEFAULT_FPS, require_extra
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model_dir", type=Path, help="a folder that train wrote (default: the pretrained model)"
     )
-    parser.add_argument("--images", required=True, help="a file, a folder or a quoted glob")
+    parser.add_argument(
+        "--images", required=True, help="an image, a clip, a folder or a quoted glob"
+    )
     parser.add_argument(
         "--output_dir", help="default: runs/predictions, then runs/predictions-2, ..."
     )
@@ -32,6 +36,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--classes",
         type=lambda text: [name.strip() for name in text.split(",") if name.strip()],
         help="the classes to draw, separated by commas (default: all)",
+    )
+    parser.add_argument(
+        "--fps",
+        type=_positive,
+        default=DEFAULT_FPS,
+        help="how many frames of a clip are looked at in each second (default: %(default)g)",
     )
     parser.add_argument(
         "--explain", action="store_true", help="also draw what the contexts did for each image"
@@ -56,6 +66,11 @@ def run(args: argparse.Namespace) -> None:
     from ctx_tf.inference.outputs import PredictionWriter, find_sources, output_folder
 
     sources = find_sources(args.images)
+    if sources.clips and (args.results or args.proposals or args.explain):
+        clip = min(sources.clips)
+        raise UserError(f"{clip} is a clip, and takes no --results, --proposals or --explain.")
+    if not sources.images:
+        require_extra()
     inputs = args.results, args.data, *(args.proposals or ())
     folder = args.output_dir and output_folder(args.output_dir, inputs)
     _quiet.import_tensorflow()
@@ -63,10 +78,10 @@ def run(args: argparse.Namespace) -> None:
     if args.classes and not args.results:
         _check_classes(args.classes, [category.name for category in model.model.categories])
     folder = folder or output_folder(fresh_folder("runs/predictions"))
-    writer = PredictionWriter(folder, args.classes)
+    writer = PredictionWriter(folder, sources, args.classes)
     try:
         with writer:
-            writer.write_images(partial(_stream, model, args), sources)
+            writer.write(partial(_stream, model, args), args.fps)
     except KeyboardInterrupt:
         for failure in writer.failures:
             print(failure, file=sys.stderr)
@@ -81,9 +96,16 @@ def run(args: argparse.Namespace) -> None:
         raise UserError("\n".join([f"{len(writer.failures)} file(s) failed:", *writer.failures]))
 
 
+def _positive(text: str) -> float:
+    if not 0 < (value := float(text)) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text} is not a number above 0")
+    return value
+
+
 def _check_classes(asked: list[str], names: list[str]) -> None:
-    known = {name.casefold() for name in names}
-    if unknown := [name for name in asked if name.casefold() not in known]:
+    from ctx_tf.data.names import find_class
+
+    if unknown := [name for name in asked if not find_class(name, names)]:
         raise UserError(f"The model has no class {', '.join(unknown)}. It has: {', '.join(names)}.")
 
 

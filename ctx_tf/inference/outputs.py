@@ -1,43 +1,59 @@
 """The folder that `predict` writes. Whatever stops it, the finished images' rows are kept."""
 
+import itertools
+import math
 import os
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
+import numpy as np
 from PIL import Image
 
-from ctx_tf.data.images import find_images
+from ctx_tf.data.images import IMAGE_SUFFIXES, find_images
 from ctx_tf.errors import UserError
-from ctx_tf.files import OutputFolder, PathLike, local_path
-from ctx_tf.inference.result import Result, jpeg
+from ctx_tf.files import OutputFolder, PathLike
+from ctx_tf.inference.result import Result, Stream, jpeg
+from ctx_tf.inference.video import DEFAULT_FPS
+from ctx_tf.inference.video.encoder import Encoder
+from ctx_tf.inference.video.frames import VIDEO_SUFFIXES, is_clip
+from ctx_tf.inference.video.tracking import FrameResult, Tracking
 from ctx_tf.interrupts import stop_requests
 from ctx_tf.progress import progress
 from ctx_tf.reporting.people import BOX_COLUMNS, Row, flattened, shown_items
 from ctx_tf.reporting.tables import CsvTable, JsonTable
 
-Stream = Callable[[Iterable[Any]], Iterator[Result | UserError]]
-"""A model's `stream`, with its options bound."""
-
 DETECTIONS, PEOPLE, PEOPLE_TABLE = "detections.json", "people.json", "people.csv"
-_DRAWN, _EXPLAINED = ".drawn.jpg", ".explained.jpg"
+_DRAWINGS = ".drawn.jpg", ".explained.jpg", ".drawn.mp4", ".alarm.jpg"
+_DRAWN, _EXPLAINED, _DRAWN_CLIP, _SNAPSHOT = _DRAWINGS
 _LONGEST_JPEG_SIDE = 65500
 
 
-def find_sources(spec: str) -> dict[str, Path]:
-    """The files of a path or glob, less our drawings, by their paths below their shared folder."""
-    local_path(spec)
-    paths = [path for path in find_images(spec) if not path.name.endswith((_DRAWN, _EXPLAINED))]
+class Sources(NamedTuple):
+    """Files by their paths below the folder that they all share."""
+
+    images: dict[str, Path]
+    clips: dict[str, Path]
+
+
+def find_sources(spec: PathLike) -> Sources:
+    """The images and clips of a path or glob, less our drawings."""
+    found = find_images(spec, IMAGE_SUFFIXES | VIDEO_SUFFIXES)
+    paths = [path for path in found if not path.name.endswith(_DRAWINGS)]
     if not paths:
         raise UserError(f"{spec} has only drawings that predict made.")
     whole = {Path(os.path.abspath(path)): path for path in paths}  # noqa: PTH100, links keep their names
     root = os.path.commonpath([path.parent for path in whole])
-    return {absolute.relative_to(root).as_posix(): path for absolute, path in whole.items()}
+    sources = Sources({}, {})
+    for absolute, path in whole.items():
+        kind = sources.clips if is_clip(path) else sources.images
+        kind[absolute.relative_to(root).as_posix()] = path
+    return sources
 
 
 def output_folder(path: PathLike, inputs: Iterable[PathLike | None] = ()) -> OutputFolder:
@@ -54,10 +70,13 @@ class PredictionWriter:
         failures: A line for each file that could not be read or drawn.
     """
 
-    def __init__(self, folder: OutputFolder, classes: Collection[str] | None = None) -> None:
-        self.folder, self.classes = folder, classes
+    def __init__(
+        self, folder: OutputFolder, sources: Sources, classes: Collection[str] | None = None
+    ) -> None:
+        self.folder, self._sources, self._classes = folder, sources, classes
         self.failures: list[str] = []
         self._images = self._objects = 0
+        self._frame_ids = itertools.count(len(sources.images) + 1)
         self._threshold = 0.0
         self._lacking = Counter[str]()
         self._table: CsvTable | None = None
@@ -84,8 +103,28 @@ class PredictionWriter:
         self._stack.close()
         self._wait()
 
-    def write_images(self, stream: Stream, images: dict[str, Path]) -> None:
-        """An image's id is its place, from 1, unless its result has one."""
+    def write(self, stream: Stream, fps: float = DEFAULT_FPS) -> None:
+        """An image's id is its place, from 1, unless its result has one. Frames' ids follow."""
+        if self._sources.images:
+            self._write_images(stream, self._sources.images)
+        for name, path in self._sources.clips.items():
+            try:
+                self._write_clip(name, Tracking(stream, path, fps))
+            except UserError as error:
+                self.failures.append(str(error))
+
+    def summary(self) -> list[str]:
+        if not self._images:
+            return []
+        unit = "frames" if self._sources.clips else "images"
+        unit = "images and frames" if all(self._sources) else unit
+        found = f"{self._objects} objects score {self._threshold:.2f} or more"
+        return [f"{found} in {self._images} {unit}: {self.folder.path}"] + [
+            f"{count} of {self._people.count} lack {item}: {self.folder.path / PEOPLE_TABLE}"
+            for item, count in self._lacking.items()
+        ]
+
+    def _write_images(self, stream: Stream, images: dict[str, Path]) -> None:
         results = progress(
             stream(list(images.values())), "Predicting", total=len(images), unit="image"
         )
@@ -98,18 +137,30 @@ class PredictionWriter:
             if self._stop.is_set():
                 raise KeyboardInterrupt
 
-    def summary(self) -> list[str]:
-        if not self._images:
-            return []
-        found = f"{self._objects} objects score {self._threshold:.2f} or more"
-        return [f"{found} in {self._images} images: {self.folder.path}"] + [
-            f"{count} of {self._people.count} lack {item}: {self.folder.path / PEOPLE_TABLE}"
-            for item, count in self._lacking.items()
-        ]
-
     def _add_image(self, result: Result) -> None:
         self._add_people(result.people_rows(self._add_detections(result)))
         self._in_background(partial(self._draw, result))
+
+    def _write_clip(self, name: str, tracking: Tracking) -> None:
+        """The frames before a stop or damage keep their tracks' rows and their drawn video."""
+        self.folder.check(name + _DRAWN_CLIP)
+        total = tracking.duration and math.ceil(tracking.duration * tracking.fps)
+        stack, encoder = ExitStack(), None
+        try:
+            for frame in progress(tracking, name, total=total, unit="frame"):
+                if encoder is None:
+                    path = stack.enter_context(self.folder.writing(name + _DRAWN_CLIP))
+                    encoder = stack.enter_context(closing(Encoder(path, tracking.fps)))
+                    stack.callback(self._wait)
+                frame = replace(frame, file_name=name, image_id=next(self._frame_ids))
+                self._add_detections(frame)
+                self._in_background(partial(self._draw_frame, frame, encoder))
+                if self._stop.is_set():
+                    raise KeyboardInterrupt
+        finally:
+            if encoder:
+                self._add_people([{"file_name": name, **row} for row in tracking.people])
+            stack.close()
 
     def _add_detections(self, result: Result) -> int:
         """Returns the id of the first."""
@@ -130,8 +181,13 @@ class PredictionWriter:
     def _open_table(self, items: Sequence[str]) -> CsvTable:
         """The first call fixes the columns."""
         if self._table is None:
-            columns = ["file_name", "image_id", "id", *BOX_COLUMNS, "score"]
-            columns += [f"{item}_{field}" for item in items for field in ("verdict", "p_lacks")]
+            columns, fields = ["file_name"], ["verdict", "p_lacks"]
+            if self._sources.images:
+                columns += ["image_id", "id", *BOX_COLUMNS, "score"]
+            if self._sources.clips:
+                columns += ["track_id", "first_time", "last_time", "frames"]
+                fields += ["lacked_during"]
+            columns += [f"{item}_{field}" for item in items for field in fields]
             self._table = CsvTable(self._table_path, columns)
         return self._table
 
@@ -146,12 +202,21 @@ class PredictionWriter:
             job.result()
 
     def _draw(self, result: Result) -> None:
-        self._save(f"{result.file_name}{_DRAWN}", partial(result.draw, self.classes))
+        self._save(f"{result.file_name}{_DRAWN}", partial(result.draw, self._classes))
         if result.explanation:
             from ctx_tf.reporting.explanation import draw_explanation
 
             explain = partial(draw_explanation, result.explanation)
             self._save(f"{result.file_name}{_EXPLAINED}", explain)
+
+    def _draw_frame(self, frame: FrameResult, encoder: Encoder) -> None:
+        encoder.add(frame.draw(self._classes), frame.time)
+        for track_id in frame.alarms:
+            [person] = np.flatnonzero(frame.track_ids == track_id)
+            alone = frame.select(np.array([person, *np.flatnonzero(frame.attached_to == person)]))
+            self._save(
+                f"{frame.file_name}.track{track_id}.{frame.time:.2f}s{_SNAPSHOT}", alone.draw
+            )
 
     def _save(self, name: str, draw: Callable[[], Image.Image]) -> None:
         try:

@@ -1,7 +1,7 @@
 """What `predict` gives for one image."""
 
 import io
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ctx_tf.data.attachments import Roles
-from ctx_tf.data.images import read_image
+from ctx_tf.data.images import image_size, read_image
+from ctx_tf.data.names import class_key
 from ctx_tf.data.results import to_rows
+from ctx_tf.errors import UserError
 from ctx_tf.reporting.people import Row, people_rows
 from ctx_tf.structures.detections import Detections, Id
 
@@ -59,18 +61,25 @@ class Result(Detections):
         """The detections that reach the threshold, with each person's verdict on required items.
 
         Args:
-            classes: Draws only these, whatever their case. Verdicts are drawn with the people.
+            classes: Draws only these, however they are spelt. Verdicts are drawn with the people.
         """
         from ctx_tf.reporting.drawing import draw_detections
+        from ctx_tf.reporting.marks import shrinkage
 
         kept = self.scores >= self.threshold
         if classes is not None:
             wanted = {
-                name.casefold() for name in ([classes] if isinstance(classes, str) else classes)
+                class_key(name) for name in ([classes] if isinstance(classes, str) else classes)
             }
-            kept &= np.array([name.casefold() in wanted for name in self.names], bool)
+            kept &= np.array([class_key(name) in wanted for name in self.names], bool)
         shown = self.select(np.flatnonzero(kept))
-        pixels = self.image if isinstance(self.image, np.ndarray) else read_image(self.image)
+        pixels = self.image
+        if isinstance(pixels, Image.Image):
+            pixels = read_image(pixels)
+        elif not isinstance(pixels, np.ndarray):
+            size = image_size(pixels)
+            pixels = read_image(pixels, shrinkage(*size))
+            shown = replace(shown, boxes=shown.boxes * max(pixels.shape[:2]) / max(size))
         required = self.roles.required_items if self.roles else ()
         return draw_detections(pixels, shown, required, shown._tags())
 
@@ -84,6 +93,10 @@ class Result(Detections):
     def _repr_jpeg_(self) -> bytes:
         """How notebooks show it."""
         return jpeg(self.draw())
+
+
+Stream = Callable[[Iterable[Any]], Iterator[Result | UserError]]
+"""A model's `stream`, with its options bound."""
 
 
 def jpeg(picture: Image.Image) -> bytes:

@@ -66,8 +66,13 @@ def flattened(person: Row) -> Row:
     """A row of people.json with a column for each side of the box and each field of a verdict."""
     box = {side: round(x, 1) for side, x in zip(BOX_COLUMNS, person.get("bbox", ()), strict=False)}
     verdicts = {
-        f"{item}_{field}": value
+        f"{item}_{field}": _spans(value) if isinstance(value, list) else value
         for item, fields in person["verdicts"].items()
         for field, value in fields.items()
     }
     return {**person, **box, **verdicts}
+
+
+def _spans(spans: list[list[float]]) -> str:
+    """In words, since a spreadsheet takes "1-5" for a date."""
+    return "; ".join(f"{start:.2f} to {end:.2f} s" for start, end in spans)

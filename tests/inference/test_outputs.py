@@ -11,12 +11,13 @@ from PIL import Image
 from scoring_cases import PERSON
 
 from ctx_tf.errors import UserError
-from ctx_tf.inference.outputs import PredictionWriter, find_sources, output_folder
+from ctx_tf.inference.outputs import PredictionWriter, Sources, find_sources, output_folder
 
 
 def write(folder, results, names="abc"):
-    with PredictionWriter(output_folder(folder)) as writer:
-        writer.write_images(lambda _: iter(results), {name: Path(name) for name in names})
+    sources = Sources({name: Path(name) for name in names}, {})
+    with PredictionWriter(output_folder(folder), sources) as writer:
+        writer.write(lambda _: iter(results))
     return writer
 
 
@@ -101,6 +102,6 @@ def test_sources_are_named_below_their_shared_folder(tmp_path, monkeypatch):
     for name in "p/a/x.png", "p/b/x.png", "p/x.png.drawn.jpg":
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
-    assert list(find_sources("~/p")) == ["a/x.png", "b/x.png"]
+    assert list(find_sources("~/p").images) == ["a/x.png", "b/x.png"]
     with pytest.raises(UserError, match="is a URL"):
         find_sources("s3://bucket/photos")

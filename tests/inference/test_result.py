@@ -70,3 +70,9 @@ def test_a_file_is_read_only_to_be_drawn_and_notebooks_get_a_picture(tmp_path):
         found.draw()
     Image.new("RGB", (640, 400)).save(found.image)
     assert Image.open(io.BytesIO(found._repr_jpeg_())).size == (640, 400)
+
+
+def test_a_large_jpeg_is_drawn_as_its_pixels_are(tmp_path):
+    pixels = np.full((2400, 3200, 3), 90, np.uint8)
+    Image.fromarray(pixels).save(tmp_path / "a.jpg")
+    assert site(image=tmp_path / "a.jpg").draw() == site(image=pixels).draw()
