@@ -1,7 +1,6 @@
 """Reads a dataset in any supported format. docs/data.md describes the formats."""
 
 import gc
-import glob
 import logging
 import os
 import re
@@ -11,11 +10,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from ctx_tf.data.dataset import Dataset
-from ctx_tf.data.images import walk
+from ctx_tf.data.images import expand
 from ctx_tf.data.readers import coco, records, voc, yolo
 from ctx_tf.data.readers.assemble import assemble
 from ctx_tf.data.readers.draft import Notes, Part
-from ctx_tf.data.readers.files import Source, absolute
+from ctx_tf.data.readers.files import Source, absolute, dataset_files
 from ctx_tf.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -62,9 +61,8 @@ def _source(data: str, images: str | None) -> Source:
     if folder and not folder.is_dir():
         raise UserError(f"--images must be a folder, and {images} is not one.")
     if data and path.is_dir():
-        return Source(path, list(walk(path)), True, folder)
-    matches = [str(path)] if path.exists() else glob.glob(str(path), recursive=True)  # noqa: PTH207
-    files = sorted(file for file in map(Path, matches) if file.is_file())
+        return Source(path, dataset_files(path), True, folder)
+    files = [file for file in expand(path) if file.is_file()]
     if not files:
         raise UserError(f"--data={data} matches no file or folder.")
     return Source(Path(os.path.commonpath([file.parent for file in files])), files, False, folder)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ctx_tf.data.dataset import Category
+from ctx_tf.data.names import class_key, find_class
 from ctx_tf.data.readers.draft import Notes, Part, listing
 from ctx_tf.errors import UserError
 
@@ -45,13 +46,13 @@ def merge_categories(
     parents = _parents(list(merged.values()))
     labels: dict[_Key, int] = {}
     for key, category in merged.items():
-        is_placeholder = category.name.lower().strip("_- ") in _PLACEHOLDERS
+        is_placeholder = class_key(category.name) in _PLACEHOLDERS
         if key not in used and (is_placeholder or category in parents):
             notes.add("Unused parent or background categories, left out", category.name)
         else:
             labels[key] = len(labels)
     categories = tuple(merged[key] for key in labels)
-    for name, count in Counter(category.name.lower() for category in categories).items():
+    for name, count in Counter(class_key(category.name) for category in categories).items():
         if count > 1:
             notes.add("Names shared by several categories, which are kept apart", name)
     return categories, {
@@ -75,14 +76,14 @@ def _keyed(part: Part, known: Sequence[_Key], notes: Notes) -> list[tuple[_Key, 
         raise UserError(f"{part.origin} gives no name to category ids: {listing(nameless)}.")
     own = {category.name for category in categories}
     earlier = {name for name, _ in known}
-    spelling = {name.lower(): name for name in sorted(earlier - own)}
+    unclaimed = sorted(earlier - own)
     parents, seen, keys = _parents(categories), Counter[str](), {}
     # Roboflow may give a parent the name of its child, and the child must get the first key.
     for category in sorted(categories, key=parents.__contains__):
         name = category.name
-        if name not in earlier and name.lower() in spelling:
-            notes.add("Category names matched in another letter case", name)
-            name = spelling[name.lower()]
+        if name not in earlier and (places := find_class(name, unclaimed)):
+            notes.add("Category names matched in another spelling", name)
+            name = unclaimed[places[0]]
         keys[category] = (name, seen[name])
         seen[name] += 1
     return [(keys[category], category) for category in categories]

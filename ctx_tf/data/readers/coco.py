@@ -1,29 +1,39 @@
 """COCO JSON, in the layouts of COCO itself, Roboflow, CVAT and Label Studio."""
 
 import json
-import math
+import mmap
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import filterfalse
+from os.path import isfile
 from pathlib import Path
-from typing import Any
+from urllib.parse import urlsplit
 
-import numpy as np
-
+from ctx_tf.data.coco_writer import unused_ids
 from ctx_tf.data.dataset import Category
 from ctx_tf.data.images import image_size
-from ctx_tf.data.readers.draft import Draft, Notes, Part, Shape, bounds, clean_name, listing
+from ctx_tf.data.readers.coco_rows import (
+    MALFORMED,
+    Row,
+    compact,
+    is_brushed,
+    is_set,
+    read_id,
+    read_shape,
+    refuse_other_box_formats,
+)
+from ctx_tf.data.readers.draft import Draft, Notes, Part, clean_name, listing
 from ctx_tf.data.readers.files import Source, split_in
 from ctx_tf.errors import UserError
-from ctx_tf.structures.detections import Id
 
 _OTHER_TASKS = re.compile(r"(captions|person_keypoints|stuff|panoptic|image_info|labels)_")
 _USUAL_NAME = re.compile(r"instances|annotations|^(train|val|valid|test)\.json", re.IGNORECASE)
-_COCO_KEY = re.compile(rb'"(annotations|images|categories)"\s*:\s*\[')
-_MALFORMED = (KeyError, TypeError, ValueError, AttributeError, OverflowError)
-_Row = dict[str, Any]
+_COCO_KEY = re.compile(rb'"(annotations|images)"\s*:\s*\[')
+_BOX_KEY = re.compile(rb'"bbox"\s*:')
+_NAME_KEYS = ("file_name", "filename", "coco_url", "flickr_url", "url")
 
 
 def find(source: Source) -> list[Path]:
@@ -32,11 +42,15 @@ def find(source: Source) -> list[Path]:
     if source.is_lone:
         return files
     # A damaged file that is named like annotations must be reported, not passed over.
+    files = [file for file in files if _USUAL_NAME.search(file.name) or _holds(file, _COCO_KEY)]
+    plain = [file for file in files if not _OTHER_TASKS.match(file.name)]
+    if any(file.name.startswith("instances_") for file in plain):
+        return plain
+    taken = set(map(source.split_of, plain))
     return [
         file
         for file in files
-        if not _OTHER_TASKS.match(file.name)
-        and (_USUAL_NAME.search(file.name) or _has_coco_key(file))
+        if file in plain or (source.split_of(file) not in taken and _holds(file, _BOX_KEY))
     ]
 
 
@@ -46,18 +60,22 @@ def read(source: Source, files: Sequence[Path], notes: Notes) -> dict[str, Part]
         by_split[source.split_of(file)].append(file)
     unnamed = by_split.pop(None, [])
     if "train" in by_split:
-        for file in unnamed:
+        by_split["train"] += filter(_subset, unnamed)
+        for file in filterfalse(_subset, unnamed):
             notes.add("Annotation files that name no split, left out", file.name)
     elif unnamed:
         by_split["train"] = unnamed
     parts = {}
-    for split, (file, *others) in by_split.items():
-        if others:
+    for split, own in by_split.items():
+        if len(own) > 1 and not all(map(_subset, own)):
             raise UserError(
-                f"Several annotation files could be the {split} split: {listing([file, *others])}. "
+                f"Several annotation files could be the {split} split: {listing(own)}. "
                 "Pass one as --data, or name them after their splits (train, val, test)."
             )
-        part, stated_splits = _read_file(source, file, notes)
+        part, stated_splits = _read_file(source, own[0], notes)
+        for file in own[1:]:
+            notes.add(f"Subsets added to {split}", _subset(file))
+            _extend(part, _read_file(source, file, notes)[0], _subset(file))
         if len(files) == 1 and stated_splits:
             pairs = list(zip(part.drafts, stated_splits, strict=True))
             return {
@@ -67,6 +85,28 @@ def read(source: Source, files: Sequence[Path], notes: Notes) -> dict[str, Part]
         parts[split if split and not source.is_lone else "train"] = part
     _refuse_borrowed_images(source, parts)
     return parts
+
+
+def _subset(file: Path) -> str:
+    """`night` for CVAT's annotations/instances_night.json with images/night. Otherwise empty."""
+    name = file.stem.removeprefix("instances_")
+    is_cvats = name != file.stem and not re.fullmatch(r"[a-z]+201[457]", name)
+    return name if is_cvats and (file.parent.parent / "images" / name).is_dir() else ""
+
+
+def _extend(part: Part, subset: Part, name: str) -> None:
+    """Adds a subset's images, which CVAT numbers, and may name, anew."""
+    if set(subset.categories) != set(part.categories):
+        raise UserError(
+            f"{part.origin} and {subset.origin} list other classes. Pass one as --data."
+        )
+    ids, names = {str(d.id) for d in part.drafts}, {d.file_name for d in part.drafts}
+    unused = unused_ids(draft.id for draft in (*part.drafts, *subset.drafts))
+    for draft in subset.drafts:
+        draft.id = next(unused) if str(draft.id) in ids else draft.id
+        draft.file_name = f"{name}/" * (draft.file_name in names) + draft.file_name
+    part.drafts = [*part.drafts, *subset.drafts]
+    part.has_owners |= subset.has_owners
 
 
 def _refuse_borrowed_images(source: Source, parts: dict[str, Part]) -> None:
@@ -85,9 +125,11 @@ def _refuse_borrowed_images(source: Source, parts: dict[str, Part]) -> None:
                 )
 
 
-def _has_coco_key(file: Path) -> bool:
-    with file.open("rb") as stream:
-        return bool(_COCO_KEY.search(stream.read(1 << 20)))
+def _holds(file: Path, key: re.Pattern[bytes]) -> bool:
+    if not file.stat().st_size:
+        return False
+    with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as text:
+        return bool(key.search(text))
 
 
 def _read_file(source: Source, file: Path, notes: Notes) -> tuple[Part, list[str]]:
@@ -95,21 +137,26 @@ def _read_file(source: Source, file: Path, notes: Notes) -> tuple[Part, list[str
     content = _load(file, source.is_lone)
     with _blaming(file, "a category"):
         categories = [
-            Category(_id(c["id"]), clean_name(c["name"]), clean_name(c.get("supercategory")))
+            Category(read_id(c["id"]), clean_name(c["name"]), clean_name(c.get("supercategory")))
             for c in content.get("categories") or ()
         ]
     drafts = _drafts(source, file, content["images"])
     by_id = {str(draft.id): draft for draft in drafts}
     rows, unknown = content["annotations"] or [], []
+    with _blaming(file, "an annotation"):
+        all_crowds = all(is_set(row.get("iscrowd")) for row in rows)
     for place, row in enumerate(rows, 1):
         try:
-            if draft := by_id.get(str(_id(row["image_id"]))):
+            if draft := by_id.get(str(read_id(row["image_id"]))):
                 if row.get("bad_mask"):
                     notes.add("Unusable segmentations, left out", draft.file_name)
-                draft.shapes.append(_shape(row))
+                if is_set(row.get("iscrowd")) and (all_crowds or is_brushed(row)):
+                    notes.add("Masks that CVAT marks as crowds, read as objects", draft.file_name)
+                    row["iscrowd"] = 0
+                draft.shapes.append(read_shape(row))
             else:
                 unknown.append(row["image_id"])
-        except _MALFORMED as error:
+        except MALFORMED as error:
             raise _blame(file, f"annotation number {place}", error) from error
     # Repeated image ids are the likelier cause where there are both, and are reported later.
     if unknown and len(by_id) == len(drafts):
@@ -117,15 +164,15 @@ def _read_file(source: Source, file: Path, notes: Notes) -> tuple[Part, list[str
             f"{file} has annotations for unknown images, with ids: {listing(unknown)}. "
             "List those images, or remove their annotations."
         )
-    _refuse_other_box_formats(file, drafts)
+    refuse_other_box_formats(file, drafts)
     splits = [image.get("split") for image in content["images"]]
     part = Part(str(file), categories, drafts, any("attached_to" in row for row in rows))
     return part, splits if all(s in ("train", "val", "test") for s in splits) else []
 
 
-def _load(file: Path, is_lone: bool) -> _Row:
+def _load(file: Path, is_lone: bool) -> Row:
     try:
-        content = json.loads(file.read_bytes(), object_hook=_compact)
+        content = json.loads(file.read_bytes(), object_hook=compact)
     except (ValueError, RecursionError) as error:
         raise UserError(f"{file} is not valid JSON: {error}.") from error
     if is_lone and isinstance(content, dict) and "categories" in content:
@@ -143,7 +190,7 @@ def _load(file: Path, is_lone: bool) -> _Row:
 def _blaming(file: Path, what: str) -> Iterator[None]:
     try:
         yield
-    except _MALFORMED as error:
+    except MALFORMED as error:
         raise _blame(file, what, error) from error
 
 
@@ -152,51 +199,26 @@ def _blame(file: Path, what: str, error: Exception) -> UserError:
     return UserError(f"{file}: {what} {fault}.")
 
 
-def _compact(row: _Row) -> _Row:
-    """Packs a segmentation as soon as it is parsed: as lists, polygons take four times the room."""
-    if "segmentation" in row:
-        try:
-            mask = _mask(row["segmentation"]) if row["segmentation"] else None
-        except _MALFORMED:
-            mask = None
-        row["bad_mask"] = mask is None and row["segmentation"] not in (None, "", [], [[]], {})
-        row["segmentation"] = mask
-    return row
+def _file_name(image: Row) -> str:
+    """LVIS states only a URL, which ends in the image's folder and name."""
+    key = next((key for key in _NAME_KEYS if image.get(key)), "file_name")
+    name = str(image[key]).replace("\\", "/")
+    if key != "file_name" and "://" in name:
+        return "/".join(urlsplit(name).path.split("/")[-2:]).lstrip("/")
+    return name
 
 
-def _mask(value: Any) -> Any:
-    if isinstance(value, dict):
-        counts = value["counts"]
-        return {
-            "size": [int(side) for side in value["size"]],
-            "counts": counts if isinstance(counts, str) else [int(run) for run in counts],
-        }
-    is_one_polygon = not isinstance(value[0], list) or set(map(len, value)) == {2}
-    polygons = []
-    for points in [value] if is_one_polygon else value:
-        flat = np.array(points, np.float64).flatten()
-        if flat.size >= 6 and flat.size % 2 == 0 and math.isfinite(flat.dot(flat)):
-            polygons.append(flat)
-    return polygons or None
-
-
-def _id(value: Any) -> Id:
-    if isinstance(value, float) and value.is_integer():
-        return int(value)
-    if type(value) not in (int, str):
-        raise ValueError(f"the id {json.dumps(value)} is neither a whole number nor a string")
-    return value
-
-
-def _drafts(source: Source, file: Path, images: Sequence[_Row]) -> list[Draft]:
+def _drafts(source: Source, file: Path, images: Sequence[Row]) -> list[Draft]:
     with _blaming(file, "an image"):
-        names = [str(image["file_name"]).replace("\\", "/") for image in images]
+        names = [_file_name(image) for image in images]
     split = source.split_of(file) or split_in(file.parent.name)
-    index = source.find_images(names, file)
+    index, subset = source.find_images(names, file), _subset(file)
+    home = file.parent.parent / "images" / subset
+    wanted = [f"{subset}/{n}" if subset and isfile(home / n) else n for n in names]  # noqa: PTH113
     paths: dict[int, Path] = {}
     for own in {str(image.get("split")) for image in images}:
         places = [i for i, image in enumerate(images) if str(image.get("split")) == own]
-        found = index.locate_all([names[i] for i in places], file, split_in(own) or split)
+        found = index.locate_all([wanted[i] for i in places], file, split_in(own) or split)
         paths.update(zip(places, found, strict=True))
     drafts = []
     for place, (image, name) in enumerate(zip(images, names, strict=True)):
@@ -205,60 +227,5 @@ def _drafts(source: Source, file: Path, images: Sequence[_Row]) -> list[Draft]:
             height, width = (round(float(image.get(side) or 0)) for side in ("height", "width"))
             if min(height, width) <= 0:
                 height, width = image_size(path)
-            drafts.append(Draft(_id(image["id"]), name, path, height, width))
+            drafts.append(Draft(read_id(image["id"]), name, path, height, width))
     return drafts
-
-
-def _shape(row: _Row) -> Shape:
-    id_, owner, area = row.get("id"), row.get("attached_to"), row.get("area")
-    crowd = row.get("iscrowd")
-    return Shape(
-        category=_id(row["category_id"]),
-        box=_box(row),
-        id=None if id_ is None else _id(id_),
-        crowd=bool(crowd) and str(crowd).strip().lower() not in ("0", "0.0", "false"),
-        area=float(area) if area else None,
-        mask=row.get("segmentation"),
-        owner=None if owner in (None, "") else _id(owner),
-    )
-
-
-def _box(row: _Row) -> Sequence[float]:
-    box, mask = row.get("bbox"), row.get("segmentation")
-    if not box and isinstance(mask, list):
-        return bounds(mask)
-    if not box and mask:
-        from pycocotools import mask as rle
-
-        is_packed = isinstance(mask["counts"], str)
-        box = rle.toBbox(mask if is_packed else rle.frPyObjects(mask, *mask["size"])).tolist()
-    if not box and "bbox" in row:
-        box = [None] * 4
-    if not isinstance(box, list) or len(box) != 4:
-        raise ValueError(f"its bbox must be [x, y, width, height], not {json.dumps(box)}")
-    x, y, width, height = (math.nan if value is None else float(value) for value in box)
-    return x, y, x + width, y + height
-
-
-def _refuse_other_box_formats(file: Path, drafts: Sequence[Draft]) -> None:
-    """Clipping would turn a file of normalised or corner boxes into plausible, wrong labels."""
-
-    def boxes() -> Iterator[tuple[Draft, Sequence[float]]]:
-        return ((draft, shape.box) for draft in drafts for shape in draft.shapes)
-
-    total = sum(len(draft.shapes) for draft in drafts)
-    problem = None
-    if total >= 3 and all(
-        0 < max(x2 - x1, y2 - y1, x1, y1) <= 1 for _, (x1, y1, x2, y2) in boxes()
-    ):
-        problem = "shares of the image"
-    elif total >= 10 and all(
-        x1 <= x2 - x1 <= d.width + 1 and y1 <= y2 - y1 <= d.height + 1
-        for d, (x1, y1, x2, y2) in boxes()
-    ):
-        outside = sum(x2 > d.width + 1 or y2 > d.height + 1 for d, (_, _, x2, y2) in boxes())
-        problem = "corners (x1, y1, x2, y2)" if outside > total / 5 else None
-    if problem:
-        raise UserError(
-            f"The boxes in {file} look like {problem}. COCO needs [x, y, width, height] in pixels."
-        )

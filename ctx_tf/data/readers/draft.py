@@ -1,5 +1,6 @@
 """What a format's reader hands over before any mending, and the helpers that readers share."""
 
+import math
 import re
 import unicodedata
 from collections import defaultdict
@@ -89,6 +90,25 @@ def bounds(polygons: Sequence[NDArray[np.float64]]) -> list[float]:
     """The box around flat polygons."""
     points = np.concatenate(polygons).reshape(-1, 2)
     return [*points.min(0).tolist(), *points.max(0).tolist()]
+
+
+def turned(box: Sequence[float], degrees: float) -> list[float]:
+    """The box around a rectangle that is turned about its centre."""
+    (x1, y1, x2, y2), angle = box, math.radians(degrees)
+    cos, sin = abs(math.cos(angle)), abs(math.sin(angle))
+    width, height = (x2 - x1) * cos + (y2 - y1) * sin, (x2 - x1) * sin + (y2 - y1) * cos
+    doubled = x1 + x2 - width, y1 + y2 - height, x1 + x2 + width, y1 + y2 + height
+    return [round(value / 2, 6) for value in doubled]
+
+
+def drop_repeats(draft: Draft, notes: Notes) -> None:
+    """Keeps one of identical shapes, for formats in which they have no ids to tell them apart."""
+    shapes: dict[object, Shape] = {}
+    for shape in draft.shapes:
+        key = shape.category, *shape.box, *(polygon.tobytes() for polygon in shape.mask or ())
+        if shapes.setdefault(key, shape) is not shape:
+            notes.add("Repeated labels, dropped", draft.file_name)
+    draft.shapes = list(shapes.values())
 
 
 def read_lines(path: Path) -> list[str]:

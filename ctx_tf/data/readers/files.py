@@ -2,33 +2,27 @@
 
 import logging
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import takewhile
 from os.path import abspath, isfile, relpath
 from pathlib import Path
-from urllib.parse import unquote
 
-from ctx_tf.data.images import IMAGE_SUFFIXES, is_image, walk
+from ctx_tf.data.images import is_image, walk
+from ctx_tf.data.names import FileIndex, folded, shared_head, stem_of
 from ctx_tf.data.readers.draft import Notes, listing
 from ctx_tf.data.splits import SPLIT_OF_WORD
 from ctx_tf.errors import UserError
+from ctx_tf.files import PathLike, local_path
 
 logger = logging.getLogger(__name__)
 
 _IMAGE_FOLDERS = {"images", "image", "imgs", "img", "jpegimages", "photos"}
 _MASK_FOLDERS = {"segmentationclass", "segmentationobject", "masks"}
-_SUFFIXES = IMAGE_SUFFIXES | {".txt", ".xml"}
+# Label Studio puts eight hex digits before the name of an upload. A date is not taken for them.
+_UPLOAD_PREFIX = re.compile(r"(?<![^/])(?!20[0-3]\d[01]\d[0-3]\d)[0-9a-f]{8}(-|__)(?=[^/]+$)")
 _LEVELS_NEARBY = 3
-
-
-def folded(path: object) -> tuple[str, ...]:
-    """A path's parts, blind to the kind of slash, letter case and the encoding of accents."""
-    text = unicodedata.normalize("NFC", str(path)).lower().replace("\\", "/")
-    return tuple(part for part in text.strip().split("/") if part not in ("", ".", ".."))
 
 
 def split_in(path: object) -> str | None:
@@ -40,19 +34,16 @@ def split_in(path: object) -> str | None:
     return None
 
 
-def shared_head(*paths: Sequence[str]) -> int:
-    """How many first parts the paths share."""
-    return sum(1 for _ in takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False)))
-
-
-def shared_tail(first: Sequence[str], second: Sequence[str]) -> int:
-    """How many last parts two paths share."""
-    return shared_head(first[::-1], second[::-1])
-
-
-def absolute(path: str | Path) -> Path:
+def absolute(path: PathLike) -> Path:
     """The path without `~` or `..`. Links stay, since their names may say which split they are."""
-    return Path(abspath(Path(path).expanduser()))  # noqa: PTH100
+    return Path(abspath(local_path(path)))  # noqa: PTH100
+
+
+def dataset_files(folder: Path) -> list[Path]:
+    """The files under a folder. Where `train` and `val` link to one folder, both are read."""
+    return walk(
+        folder, lambda link: split_in(link.name) not in (None, split_in(link.resolve().name))
+    )
 
 
 @dataclass(frozen=True)
@@ -79,8 +70,8 @@ class Source:
     def find_images(self, names: Iterable[str], annotations: Path) -> "ImageIndex":
         """The images in `--images`, or else in the nearest place that has one of `names`."""
         if self.images:
-            return ImageIndex(self.images, walk(self.images))
-        wanted = set(map(stem_of, names))
+            return ImageIndex(self.images, dataset_files(self.images))
+        wanted = list(names)
         if self.is_folder and (index := ImageIndex(self.root, self.files)).has_any(wanted):
             return index
         for folder in [self.root, *self.root.parents][:_LEVELS_NEARBY]:
@@ -124,17 +115,19 @@ class ImageIndex:
     def __init__(self, root: Path, files: Iterable[Path]) -> None:
         self.root = root
         self._folder = cache(self._describe)
-        self._by_stem: defaultdict[str, list[Path]] = defaultdict(list)
-        for file in filter(is_image, files):
-            if file.parent.name.lower() not in _MASK_FOLDERS:
-                self._by_stem[stem_of(file.name)].append(file)
+        self.paths = sorted(
+            f for f in files if is_image(f) and f.parent.name.lower() not in _MASK_FOLDERS
+        )
+        depth = max(1, len(root.parts) - 1)
+        self._index = FileIndex("/".join(path.parts[depth:]) for path in self.paths)
 
-    @property
-    def paths(self) -> list[Path]:
-        return sorted(path for paths in self._by_stem.values() for path in paths)
+    def has_any(self, names: Iterable[str]) -> bool:
+        return any(self._find(name, True)[1] for name in names)
 
-    def has_any(self, stems: set[str]) -> bool:
-        return not stems.isdisjoint(self._by_stem)
+    def stem_for(self, label: Path) -> str:
+        """The stem of the image that a label file is named after."""
+        paths = self._find(label.name, True)[1]
+        return stem_of((paths or [label])[0].name)
 
     def split_of(self, image: Path) -> str | None:
         return self._folder(image.parent)[1]
@@ -146,10 +139,10 @@ class ImageIndex:
         that a missing image is never replaced by its namesake.
         """
         found = {name: self.locate(name, near, split) for name in names}
-        claims: defaultdict[Path, dict[tuple[str, ...], int]] = defaultdict(dict)
+        claims: defaultdict[Path, dict[tuple[str, ...], float]] = defaultdict(dict)
         for name, path in found.items():
             if path:
-                claims[path][folded(name)] = shared_tail(folded(name), folded(path))
+                claims[path][folded(name)] = self._find(name, False)[0]
         foreign = self._namesakes_in_other_splits(claims, split)
 
         def settled(name: str) -> Path:
@@ -168,14 +161,19 @@ class ImageIndex:
     ) -> Path | None:
         """The image that best fits a name which the annotation file `near` gives."""
         name = name.strip().replace("\\", "/")
-        for spelling in dict.fromkeys([name, unquote(name).rpartition("?d=")[2]]):
-            parts = folded(spelling) or ("",)
-            matches = self._by_stem.get(stem_of(parts[-1]), [])
-            exact = [path for path in matches if folded(path.name) == parts[-1:]]
-            if exact or (matches and (any_suffix or not is_image(Path(name)))):
-                return self._best(exact or matches, spelling, near, split)
+        if paths := self._find(name, any_suffix)[1]:
+            return self._best(paths, name, near, split)
         folders = [self.root, *near.parents][: 1 + _LEVELS_NEARBY * ("/" in name)]
         return next((absolute(f / name) for f in folders if isfile(f / name)), None)  # noqa: PTH113
+
+    def _find(self, name: str, any_suffix: bool) -> tuple[float, list[Path]]:
+        """How well the closest paths fit a name, and those paths."""
+        name = name.strip().replace("\\", "/")
+        fit, places = self._index.find(name, any_suffix=any_suffix)
+        if places:
+            return fit, [self.paths[place] for place in places]
+        fit, places = self._index.find(_UPLOAD_PREFIX.sub("", name), any_suffix=any_suffix)
+        return fit - 0.5, [self.paths[place] for place in places]
 
     def _best(self, paths: list[Path], name: str, near: Path, split: str | None) -> Path:
         if len(paths) == 1:
@@ -184,7 +182,6 @@ class ImageIndex:
         def fit(path: Path) -> tuple[int, ...]:
             parts, own_split = self._folder(path.parent)
             return (
-                shared_tail(folded(name)[:-1], parts),
                 shared_head(path.parent.parts, near.parent.parts),
                 (own_split == split) - (own_split not in (split, None)),
                 not _IMAGE_FOLDERS.isdisjoint(parts[-2:]),
@@ -205,18 +202,11 @@ class ImageIndex:
         """Those of `paths` in another split's folder, if names repeat from split to split."""
         splits = {path: self.split_of(path) for path in paths}
         foreign = {path for path, own in splits.items() if split and own not in (split, None)}
-        repeats = foreign and any(len(self._by_stem[stem_of(path.name)]) > 1 for path in splits)
+        repeats = foreign and any(len(self._find(path.stem, True)[1]) > 1 for path in splits)
         return foreign if repeats and split in splits.values() else set()
 
     def _describe(self, folder: Path) -> tuple[tuple[str, ...], str | None]:
         return folded(folder), split_in(relpath(folder, self.root))
-
-
-def stem_of(name: str) -> str:
-    """A file's folded name without its folders, or an image's or label file's suffix."""
-    last = (folded(unquote(name)) or ("",))[-1].rpartition("?d=")[2]
-    stem, _, suffix = last.rpartition(".")
-    return stem if f".{suffix}" in _SUFFIXES else last
 
 
 def names_within(paths: Sequence[Path]) -> list[str]:

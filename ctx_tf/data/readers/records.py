@@ -4,15 +4,16 @@ import os
 import re
 import struct
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ctx_tf.data.dataset import Category
+from ctx_tf.data.dataset import Category, ImageSource
 from ctx_tf.data.images import image_size
+from ctx_tf.data.names import find_class
 from ctx_tf.data.readers.draft import Draft, Notes, Part, Shape, clean_name, read_text, to_pixels
-from ctx_tf.data.readers.files import Source
+from ctx_tf.data.readers.files import ImageIndex, Source
 from ctx_tf.data.splits import SPLIT_OF_WORD
 from ctx_tf.errors import UserError
 from ctx_tf.structures.detections import Id
@@ -78,7 +79,7 @@ def read(source: Source, files: Sequence[Path], notes: Notes) -> dict[str, Part]
     parts = {}
     for split, own in by_split.items():
         stated: dict[int, str] = {}
-        drafts = _drafts(own, _GARDEN, stated, notes)
+        drafts = _drafts(own, _GARDEN, stated, notes, _locator(source))
         names = _label_map(own[0].parent) | stated
         parts[split] = Part(str(own[0]), [Category(*item) for item in names.items()], drafts)
     return _with_all_categories(parts, notes)
@@ -144,16 +145,38 @@ def _records(file: Path) -> Iterator[tuple[int, bytes, _Features]]:
             yield offset, record, {k: getattr(v, kind).value for k, v, kind in kinds if kind}
 
 
-def _drafts(files: Sequence[Path], keys: _Keys, names: dict[int, str], notes: Notes) -> list[Draft]:
+def _locator(source: Source) -> Callable[[str, Path], Path | None]:
+    """Finds the images of records without pixels, as CVAT exports them by default."""
+    index: ImageIndex | None = None
+
+    def locate(name: str, file: Path) -> Path | None:
+        nonlocal index
+        index = index or source.find_images([name], file)
+        return index.locate(name, file, source.split_of(file))
+
+    return locate
+
+
+def _drafts(
+    files: Sequence[Path],
+    keys: _Keys,
+    names: dict[int, str],
+    notes: Notes,
+    locate: Callable[[str, Path], Path | None] | None = None,
+) -> list[Draft]:
     """The images in `files`. Adds the class names that the records state to `names`."""
     drafts = []
     for file in files:
         for place, (offset, record, features) in enumerate(_records(file), 1):
             name = _text(features, "image/filename") or f"{file.name}-{place}"
-            if not features.get(keys.image):
-                raise UserError(f"Record {place} of {file} has no `{keys.image}` feature.")
-            image = features[keys.image][0]
-            source = FileSlice(file, offset + record.index(image), len(image), name)
+            source: ImageSource | None
+            if image := next(iter(features.get(keys.image, ())), b""):
+                source = FileSlice(file, offset + record.index(image), len(image), name)
+            elif not (source := locate(name, file) if locate else None):
+                raise UserError(
+                    f"Record {place} of {file} holds no pixels in `{keys.image}`, and {name} was "
+                    "not found. Pass the folder of the images as --images."
+                )
             size = [*features.get("image/height", ()), *features.get("image/width", ())]
             height, width = size if len(size) == 2 and min(size) > 0 else image_size(source)
             draft = Draft(_image_id(features, keys), name, source, int(height), int(width))
@@ -188,7 +211,8 @@ def _shapes(
     def optional(key: str) -> Sequence[Any]:
         return column(key) or [None] * len(labels)
 
-    labels, flat = column(keys.label), column("bbox")
+    # A class without a number goes by its name, until `_with_all_categories` gives it one.
+    labels, flat = column(keys.label) or column("class/text"), column("bbox")
     corners = [column(key) for key in keys.corners] or [flat[start::4] for start in (1, 0, 3, 2)]
     extras = [optional(key) for key in ("id", "is_crowd", "area", "class/text")]
     if any(len(values) != len(labels) for values in corners + extras):
@@ -198,7 +222,9 @@ def _shapes(
         if min(box[2:]) > 2:
             raise ValueError("its boxes look like pixels, but must be shares from 0 to 1")
         name = clean_name(text.decode(errors="replace")) if text else ""
-        if name and names.setdefault(label, name) != name:
+        if isinstance(label, bytes):
+            label = name or clean_name(label.decode(errors="replace"))
+        elif name and names.setdefault(label, name) != name:
             raise ValueError(f"class {label} is named both {names[label]!r} and {name!r}")
         pixels = to_pixels(box, draft.height, draft.width)
         shapes.append(Shape(label, pixels, id_, bool(crowd), area))
@@ -222,13 +248,23 @@ def _label_map(folder: Path) -> dict[int, str]:
 
 
 def _with_all_categories(parts: dict[str, Part], notes: Notes) -> dict[str, Part]:
-    """Sorts each split's categories, adding those that its records give only a number."""
+    """Sorts each split's categories, adding those that its records give only a number or name."""
     known = {c.id: c.name for part in parts.values() for c in part.categories}
-    for part in parts.values():
-        names = {c.id: c.name for c in part.categories}
-        for label in {s.category for draft in part.drafts for s in draft.shapes} - set(names):
-            if label not in known:
-                notes.add("Classes named by their number, for want of a label_map.pbtxt", label)
-            names[label] = known.setdefault(label, str(label))
+    shapes = {s: [shape for d in part.drafts for shape in d.shapes] for s, part in parts.items()}
+    used = {shape.category for own in shapes.values() for shape in own}
+    for label in sorted(label for label in used - set(known) if isinstance(label, int)):
+        notes.add("Classes named by their number, for want of a label_map.pbtxt", label)
+        known[label] = str(label)
+    ids: dict[Id, Id] = {}
+    stated = dict(known)
+    for name in sorted(label for label in used if isinstance(label, str)):
+        places = find_class(name, list(stated.values()))
+        ids[name] = list(stated)[places[0]] if places else 1 + max(map(int, known), default=0)
+        known.setdefault(ids[name], name)
+    for split, part in parts.items():
+        for shape in shapes[split]:
+            shape.category = ids.get(shape.category, shape.category)
+        labels = {*ids.values(), *(shape.category for shape in shapes[split])}
+        names = {label: known[label] for label in labels} | {c.id: c.name for c in part.categories}
         part.categories = [Category(*item) for item in sorted(names.items())]
     return parts

@@ -13,8 +13,9 @@ import numpy as np
 
 from ctx_tf.data.dataset import Dataset, Example
 from ctx_tf.data.images import image_size
+from ctx_tf.data.names import folded, shared_tail
 from ctx_tf.data.readers.draft import listing
-from ctx_tf.data.readers.files import absolute, folded, shared_tail
+from ctx_tf.data.readers.files import absolute
 from ctx_tf.data.results import ImageKey, id_key
 from ctx_tf.errors import UserError
 

@@ -67,3 +67,17 @@ def test_a_dataset_without_objects(check, tmp_path, capsys):
     write(tmp_path / "data/train/_annotations.coco.json", coco() | {"annotations": []})
     assert check("data/train") == 0
     assert "kept as background: 2" in capsys.readouterr().out
+
+
+def test_home_is_expanded_and_urls_are_refused(check, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path / "data")
+    flags = {"data": "~/data", "images": "~/data", "output_dir": "~/out"}
+    for flag in flags:
+        assert (
+            main(["check", *(f"--{k}={v}" for k, v in (flags | {flag: "gs://b/x"}).items())]) == 1
+        )
+        assert "is a URL" in capsys.readouterr().err
+    assert main(["check", *(f"--{k}={v}" for k, v in flags.items())]) == 0
+    assert (tmp_path / "out/samples.jpg").exists()
+    assert sorted(path.name for path in (tmp_path / "data").iterdir()) == ["train", "valid"]

@@ -227,3 +227,28 @@ def test_a_link_to_a_dropped_box_is_removed(read):
     content["annotations"][0]["bbox"] = [8, 4, 0, 0]
     content["annotations"][1]["attached_to"] = 1
     assert read(content).splits["train"][0].owners.tolist() == [-1]
+
+
+@pytest.mark.parametrize(
+    ("degrees", "box"),
+    [(0, (30, 16, 50, 24)), (90, (36, 10, 44, 30)), (-30, (29.34, 11.536, 50.66, 28.464))],
+)
+def test_cvat_rotation(read, degrees, box):
+    content = coco()
+    content["annotations"][2].update(bbox=[30, 16, 20, 8], attributes={"rotation": degrees})
+    np.testing.assert_allclose(read(content).splits["train"][1].boxes, [box], atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("changes", "crowd"),
+    [
+        ([{"ignore": 1}, {"ignore": "0"}, {"ignore": True}], [True, False, True]),
+        ([{"iscrowd": 1}] * 3, [False] * 3),
+        ([{"iscrowd": 1, "attributes": {"occluded": False}}, {"iscrowd": 1}], [False, True, False]),
+    ],
+)
+def test_what_is_a_crowd(read, changes, crowd):
+    content = coco()
+    for row, change in zip(content["annotations"], changes, strict=False):
+        row.update(change, segmentation={"size": [HEIGHT, WIDTH], "counts": [0, HEIGHT * WIDTH]})
+    assert [flag for e in read(content).splits["train"] for flag in e.crowd] == crowd

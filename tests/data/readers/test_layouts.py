@@ -61,6 +61,7 @@ def test_a_missing_image_is_not_replaced_by_its_namesake_in_train(tmp_path, layo
         ("../../label-studio/media/upload/1/a.jpg", "images/a.jpg"),
         ("/data/local-files/?d=site/caf%C3%A9%201.jpg", "images/café 1.jpg"),
         ("a.jpg", "images/A.JPG"),
+        ("images/1/3fa85c1e-a.jpg", "images/a.jpg"),
         ("100% café.jpg", unicodedata.normalize("NFD", "100% café.jpg")),
         ("day2/b.jpg", "images/day2/b.jpg"),
     ],
@@ -144,3 +145,32 @@ def test_a_split_without_images_does_not_borrow_those_of_train(tmp_path):
     write(tmp_path / "annotations/instances_val2017.json", coco() | {"annotations": []})
     with pytest.raises(UserError, match=r"train and val both lead to .*train2017/a.jpg"):
         read_dataset(str(tmp_path))
+
+
+def test_images_named_only_by_a_url(tmp_path):
+    content = coco()
+    for image, folder in zip(content["images"], ["train2017", "val2017"], strict=True):
+        image["coco_url"] = f"http://example.invalid/{folder}/{image.pop('file_name')}?size=1"
+        write_images(tmp_path / folder)
+    dataset = read_dataset(str(write(tmp_path / "lvis_v1_val.json", content)))
+    assert sources_of(dataset) == [tmp_path / "train2017/a.jpg", tmp_path / "val2017/b.jpg"]
+
+
+@pytest.mark.parametrize("start", ["labels", "person_keypoints", "stuff"])
+def test_files_with_boxes_are_read_whatever_their_names(tmp_path, start):
+    for split in ("train", "val"):
+        write(tmp_path / f"{start}_{split}.json", coco())
+        write(tmp_path / f"captions_{split}.json", coco() | {"annotations": [{"caption": "Hi"}]})
+    write(tmp_path / "notes.json", {"categories": []})
+    dataset = read_dataset(str(tmp_path))
+    assert boxes_of(dataset) == boxes_of(dataset, "val") == BOXES
+
+
+@pytest.mark.parametrize("first", ["Train", "day"])
+def test_cvat_subsets_of_other_names_join_train(tmp_path, first):
+    write_layout(tmp_path, "cvat", [first, "night", "Validation"])
+    dataset = read_dataset(str(tmp_path))
+    folders = [tmp_path / "images" / subset for subset in (first, "night")]
+    assert sources_of(dataset) == [folder / name for folder in folders for name in BOXES]
+    assert list(boxes_of(dataset).values()) == 2 * list(BOXES.values())
+    assert [e.id for e in dataset.splits["train"]] == [1, 2, 3, 4]

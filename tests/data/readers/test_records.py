@@ -80,11 +80,29 @@ def test_bare_records_take_names_from_the_label_map(tmp_path, jpegs):
     assert [e.id for e in dataset.splits["train"]] == [1, 2]
 
 
+def test_class_text_without_numbers(tmp_path, jpegs):
+    for split in ("train", "val"):
+        write_records(tmp_path / f"{split}.record", jpegs, ["object/class/label"])
+    for label_map, ids in [("", [1, 2]), ("item { id: 5 name: 'person' }", [6, 5])]:
+        write(tmp_path / "label_map.pbtxt", label_map)
+        dataset = read_dataset(str(tmp_path))
+        assert boxes_of(dataset) == boxes_of(dataset, "val") == BOXES
+        assert {c.name: c.id for c in dataset.categories} == {"helmet": ids[0], "person": ids[1]}
+
+
+def test_records_without_pixels_take_them_from_images(tmp_path):
+    write_images(tmp_path / "shots")
+    write_records(tmp_path / "data.record", dict.fromkeys(BOXES, b""))
+    dataset = read_dataset(str(tmp_path / "data.record"), str(tmp_path / "shots"))
+    assert boxes_of(dataset) == BOXES
+    assert [e.source for e in dataset.splits["train"]] == [tmp_path / "shots" / n for n in BOXES]
+
+
 def test_faulty_records_are_named(tmp_path, jpegs):
-    path = tmp_path / "data.tfrecord"
+    path = write(tmp_path / "records/data.tfrecord", "")
     for arguments, message in [
         ({"options": "GZIP"}, "compressed"),
-        ({"without": ["encoded"]}, "Record 1 of .* has no `image/encoded`"),
+        ({"without": ["encoded"]}, "Record 1 of .* holds no pixels.*--images"),
         ({"without": ["object/bbox/xmin"]}, "differ in length"),
     ]:
         write_records(path, jpegs, **arguments)
@@ -153,4 +171,4 @@ def test_other_formats_do_not_import_tensorflow(tmp_path):
         "assert 'tensorflow' not in sys.modules"
     )
     command = [sys.executable, "-c", script, write(tmp_path / "labels.json", coco())]
-    assert subprocess.run(command, cwd=Path(__file__).parents[2]).returncode == 0
+    assert subprocess.run(command, cwd=Path(__file__).parents[3]).returncode == 0

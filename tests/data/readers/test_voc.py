@@ -4,6 +4,9 @@ from dataset_files import BOXES, boxes_of, sources_of, write, write_images, writ
 from ctx_tf.data.readers import read_dataset
 from ctx_tf.errors import UserError
 
+HELMET = "<bndbox><xmin>16</xmin><ymin>4</ymin><xmax>24</xmax><ymax>12</ymax></bndbox>"
+POINT = "<pt><x>{}</x><y>{}</y></pt>".format
+
 
 @pytest.fixture
 def root(tmp_path):
@@ -32,6 +35,12 @@ def edit(root, old, new):
         ("<filename>a.jpg</filename>", ""),
         ("<width>80", "<width>0"),
         ("<bndbox>", "<part><name>head</name><bndbox><xmin>1</xmin></bndbox></part><bndbox>"),
+        (
+            HELMET,
+            "<polygon><x1>16</x1><y1>4</y1><x2>24</x2><y2>4</y2><x3>20</x3><y3>12</y3></polygon>",
+        ),
+        (HELMET, f"<polygon>{POINT(16, 4)}{POINT(24, 4)}{POINT(20, 12)}</polygon>"),
+        (HELMET, f"{HELMET}</object><object><name>helmet</name>{HELMET}"),
         ("<bndbox>", "<difficult>1</difficult><bndbox>"),
     ],
 )
@@ -96,3 +105,47 @@ def test_image_sets_with_subfolders(tmp_path):
     write(tmp_path / "ImageSets/Main/train.txt", "day1/a\nday2/a\n")
     found = sources_of(read_dataset(str(tmp_path)))
     assert found == [tmp_path / "JPEGImages" / day / "a.jpg" for day in ("day1", "day2")]
+
+
+@pytest.mark.parametrize("encoding", ["gb2312", "Shift_JIS", "Big5", "UTF-8", "UTF-16"])
+def test_a_declared_encoding_is_honoured(root, encoding):
+    file = root / "Annotations/a.xml"
+    text = f'<?xml version="1.0" encoding="{encoding}"?>' + file.read_text()
+    write(file, text.replace("person", "人").encode(encoding))
+    assert boxes_of(read_dataset(str(root)))["a.jpg"][0] == ("人", 8, 4, 40, 36)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        "<bndbox><xmin>10</xmin><ymin>18</ymin><xmax>30</xmax><ymax>22</ymax></bndbox><attributes>"
+        "<attribute><name>rotation</name><value>270.0</value></attribute></attributes>",
+        "<robndbox><cx>20</cx><cy>20</cy><w>20</w><h>4</h><angle>1.570796327</angle></robndbox>",
+    ],
+)
+def test_turned_boxes(root, shape):
+    edit(root, HELMET, shape)
+    assert boxes_of(read_dataset(str(root)))["a.jpg"][1] == ("helmet", 18, 10, 22, 30)
+
+
+def test_spellings_of_a_class_are_one_class(root):
+    edit(root, "person", "Helmet")
+    assert [c.name for c in read_dataset(str(root)).categories] == ["helmet"]
+
+
+@pytest.mark.parametrize(
+    "lists",
+    [
+        {"train": "./JPEGImages/a.jpg ./Annotations/a.xml", "valid": "JPEGImages/b.jpg\tb.xml"},
+        {"train_list": "JPEGImages\\a.jpg", "val_list": "b.jpg", "test": "Just a note."},
+        {"val": "b"},
+        {"ImageSets/Main/Validation": "b", "ImageSets/Main/night": "a\nb"},
+        {"ImageSets/Main/train2020": "a", "ImageSets/Main/val_2": "b"},
+    ],
+)
+def test_other_lists_give_the_splits(root, lists):
+    for name, text in lists.items():
+        write(root / f"{name}.txt", text)
+    dataset = read_dataset(str(root))
+    found = {split: list(boxes_of(dataset, split)) for split in dataset.splits}
+    assert found == {"train": ["a.jpg"], "val": ["b.jpg"]}
