@@ -112,6 +112,8 @@ class PredictionWriter:
                 self._write_clip(name, Tracking(stream, path, fps))
             except UserError as error:
                 self.failures.append(str(error))
+            except OSError as error:
+                self.failures.append(f"{name} was not finished: {error}")
 
     def summary(self) -> list[str]:
         if not self._images:

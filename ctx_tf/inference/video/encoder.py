@@ -18,7 +18,7 @@ class Encoder:
         import av
 
         self._container = av.open(f"file:{path}", "w", "mp4", {"movflags": "+faststart"})
-        self._fps, self._last = fps, -1
+        self._fps, self._last = max(fps, 0.1), -1
         self._stream: Any = None
 
     def add(self, picture: Image.Image, time: float) -> None:
