@@ -96,9 +96,11 @@ def _argument(files: list[Path]) -> str:
 def _nothing_found(source: Source) -> str:
     place = source.root if source.is_folder else source.files[0]
     if yolo.has_labels(source):
-        return f"{place} has YOLO labels but no class names. Add a data.yaml or classes.txt."
+        return f"{place} has YOLO or DOTA labels but no class names. Add a classes.txt."
     if empty := [f for f in source.with_suffix(".json", ".xml") if not f.stat().st_size]:
         return f"{empty[0]} is empty. Export the labels again."
+    if any(file.name == "annotations.xml" for file in source.files):
+        return f"{place} holds CVAT's own XML. Export the labels as COCO, YOLO or Pascal VOC."
     if any(file.suffix.lower() in (".zip", ".tar", ".gz") for file in source.files):
         return f"Found no labels in {place}. Unpack the archive, and pass its folder."
     return (

@@ -25,7 +25,7 @@ from ctx_tf.data.readers.coco_rows import (
     read_shape,
     refuse_other_box_formats,
 )
-from ctx_tf.data.readers.draft import Draft, Notes, Part, clean_name, listing
+from ctx_tf.data.readers.draft import Draft, Notes, Part, clean_name, drop_repeats, listing
 from ctx_tf.data.readers.files import Source, split_in
 from ctx_tf.errors import UserError
 
@@ -165,6 +165,8 @@ def _read_file(source: Source, file: Path, notes: Notes) -> tuple[Part, list[str
             "List those images, or remove their annotations."
         )
     refuse_other_box_formats(file, drafts)
+    for draft in drafts:
+        drop_repeats(draft, notes)
     splits = [image.get("split") for image in content["images"]]
     part = Part(str(file), categories, drafts, any("attached_to" in row for row in rows))
     return part, splits if all(s in ("train", "val", "test") for s in splits) else []

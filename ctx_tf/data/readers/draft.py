@@ -102,13 +102,16 @@ def turned(box: Sequence[float], degrees: float) -> list[float]:
 
 
 def drop_repeats(draft: Draft, notes: Notes) -> None:
-    """Keeps one of identical shapes, for formats in which they have no ids to tell them apart."""
-    shapes: dict[object, Shape] = {}
+    """Keeps one of identical shapes. Those with different ids are different objects."""
+    first: dict[object, Shape] = {}
+    shapes = []
     for shape in draft.shapes:
-        key = shape.category, *shape.box, *(polygon.tobytes() for polygon in shape.mask or ())
-        if shapes.setdefault(key, shape) is not shape:
+        twin = first.setdefault((shape.id, shape.category, *shape.box), shape)
+        if twin is not shape and repr(twin) == repr(shape):
             notes.add("Repeated labels, dropped", draft.file_name)
-    draft.shapes = list(shapes.values())
+        else:
+            shapes.append(shape)
+    draft.shapes = shapes
 
 
 def read_lines(path: Path) -> list[str]:

@@ -123,7 +123,7 @@ def _stated_splits(
                 lost.append((split, entry))
     for split, entry in lost if splits else ():
         if split == "train" or split in splits:
-            raise UserError(f"{config.file} has `{split}: {entry}`, where there are no images.")
+            raise UserError(f"Found no images for `{split}: {entry}` in {config.file.parent}.")
         notes.add(f"Splits in {config.file.name} that are not on disk, left out", split)
     return splits
 

@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from ctx_tf.data.dataset import Category
-from ctx_tf.data.names import class_key, folded, stem_of
+from ctx_tf.data.names import class_key, folded
 from ctx_tf.data.readers.draft import clean_name, read_lines, read_text
 from ctx_tf.data.readers.files import absolute, split_in
 from ctx_tf.data.splits import SPLIT_OF_WORD
@@ -20,7 +20,6 @@ from ctx_tf.errors import UserError
 _NAMES_FILES = ("classes.txt", "labels.txt", "class_names.txt")
 _CLASSES_KEY = re.compile(rb"(?ims)^\W*names\W*:|\A(?=.*^nc\s*:).*^train\s*:")
 _NUMBERED_NAME = re.compile(r"(\d+)[\s:,;]+(\S.*)")
-_OTHER_KEYS = ("names", "path", "backup", "download", "labels", "results")
 _MOST_CLASSES = 100_000
 _PATH_LINE = re.compile(rf"(path|{'|'.join(SPLIT_OF_WORD)})\s*:", re.IGNORECASE)
 _NULLS = ("", "~", "null", "None")
@@ -115,19 +114,26 @@ def read_config(file: Path) -> Config:
         if key in SPLIT_OF_WORD:
             own = [entry for entry in _texts(value, key, file) if entry not in _NULLS]
             entries.setdefault(SPLIT_OF_WORD[key], []).extend(own)
-        elif key not in _OTHER_KEYS and stem_of(key) in map(stem_of, folded(value)):
-            entries[key] = _texts(value, key, file)  # CVAT writes `night: night.txt`.
+        elif isinstance(value, str) and _is_subset(key, value):
+            entries[key] = [value.strip()]
     base = "".join(_texts(settings.get("path", ""), "path", file))
     config = Config(file, [], entries, "" if base in _NULLS else base, "kpt_shape" in settings)
     config.categories.extend(_categories(settings, config))
     return config
 
 
+def _is_subset(key: str, value: str) -> bool:
+    """Whether a setting is like CVAT's `night: night.txt`, or like `night: images/night`."""
+    name, tail = folded(key), folded(value)[-2:]
+    is_list = tail[-1:] == (f"{key}.txt",) and key not in ("names", "classes", "labels")
+    return is_list or tail in ((*name, "images"), ("images", *name))
+
+
 def _read_yaml(file: Path) -> dict[str, Any]:
     # In double quotes, the \t of a Windows path such as "data\train" would become a tab.
     lines = [
         line.replace("\\", "/") if _PATH_LINE.match(line) else line
-        for line in read_text(file).expandtabs(2).splitlines()
+        for line in read_text(file).expandtabs(2).replace("\xa0", " ").splitlines()
     ]
     try:
         settings = yaml.load("\n".join(lines), _Loader)

@@ -141,6 +141,12 @@ def test_other_box_conventions_are_refused(read, bbox, message):
         read(content)
 
 
+def test_a_repeated_annotation_is_one_object(read):
+    content = coco()
+    content["annotations"] *= 2
+    assert boxes_of(read(content)) == BOXES
+
+
 def test_no_object_of_a_crowded_image_is_lost(read):
     content = coco()
     content["annotations"] = [content["annotations"][0] | {"id": i} for i in range(350)]

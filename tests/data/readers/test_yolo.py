@@ -26,6 +26,7 @@ def root(tmp_path):
         NAMES + "train: old-2/train/images\nval: /home/me/old-2/valid/images/\ntest:\n",
         NAMES + 'train: "C:\\Users\\me\\train\\images"\nval: "D:\\valid\\images"\n',
         NAMES + "path: ../datasets/gone\ntrain: [Train/Images]\nval: val/images\n",
+        NAMES + "images: valid/images\nroboflow: {url: x/roboflow/y}\ntrain:\xa0train\nval: valid",
         "\ufeffNames:\r\n\t1: helmet\r\n\t0: person\r\n\r\nnc: 2\r\n",
     ],
 )
