@@ -168,7 +168,8 @@ def _set_legend(
     width, height = sizes.max(axis=0)
     size = np.array([width, height * len(keys)])
     corners = np.array([(0, 0), (1, 0), (0, 1), (1, 1)]) * np.maximum(frame - size, 0)
-    x, y = corners[np.argmin(_share_hidden(np.hstack([corners, corners + size]), taken))]
+    hidden = _share_hidden(np.hstack([corners, corners + size]), taken)
+    x, y = corners[np.argmin(hidden + 0.1 * np.arange(4))]  # So that it seldom moves in a video.
     tops = y + height * np.arange(len(keys))
     return [(np.array([x, t, x + width, t + height]), k) for t, k in zip(tops, keys, strict=True)]
 

@@ -143,6 +143,24 @@ def test_a_cut_starts_new_tracks_and_a_flash_does_not(tmp_path, between, after, 
     assert [person["first_time"] for person in people] == [0, 1][:tracks]
 
 
+def test_a_fade_through_black_starts_new_tracks():
+    levels = [1] * 6 + [0.8, 0.6, 0.4, 0.2, 0.05, 0.2, 0.4, 0.6, 0.8] + [1] * 6
+    frames = [(scene((20, HAS), ground=80) * level).astype(np.uint8) for level in levels]
+    assert len(tracked(frames, fps=30)[1]) == 2
+
+
+@pytest.mark.parametrize(
+    ("scores", "frames"), [([0.9] + [0.3] * 5, []), ([0.9, 0.9] + [0.3] * 12 + [0.9], [3])]
+)
+def test_faint_boxes_keep_a_track_alive_but_make_none(scores, frames):
+    found = [result([(PERSON, (0, 0, 9, 30), score)], helmet=[HAS]) for score in scores]
+    tracking = Tracking(
+        lambda images: (found[n] for n, _ in enumerate(images)), [scene()] * len(scores)
+    )
+    assert [len(frame) for frame in tracking] == [score > 0.5 for score in scores]
+    assert [person["frames"] for person in tracking.people] == frames
+
+
 def test_a_phones_clip_is_upright_and_keeps_its_times(tmp_path):
     upright = scene((20, HAS), size=(63, 101))
     times = [0, 0.05, 0.1, 0.3, 0.35, 1.5, 1.55, 1.8]

@@ -20,8 +20,10 @@ VIDEO_SUFFIXES = frozenset((
     ".265", ".hevc",
 ))  # fmt: skip
 _THUMBNAIL = (32, 18)
-_JUMP, _SURE_JUMP, _BLANK = 20, 50, 3
-"""Mean differences between thumbnails, and the deviation within one, in levels of 255."""
+_JUMP, _SURE_JUMP = 20, 50
+"""Mean differences between thumbnails, in levels of 255."""
+_FADED, _MEMORY = 0.15, 0.97
+"""A fade leaves this share of the recent contrast, which is forgotten at this rate a frame."""
 _MISSING_SECONDS = 1.0
 
 
@@ -141,20 +143,23 @@ class Clip:
 
 
 class _Cuts:
-    """A cut is a change far above that of the frames before it, or a fade through one colour."""
+    """A cut is a change far above that of the frames before it, or the depth of a fade."""
 
     def __init__(self) -> None:
         self._changes = collections.deque[float](maxlen=3)
         self._last: Any = None
         self._last_asked: Any = None
-        self._jumped = False
+        self._jumped, self._contrast = False, 0.0
 
     def see(self, thumbnail: NDArray[Any]) -> None:
         now = thumbnail.astype(np.float32)
+        contrast = now.std(axis=(0, 1)).max()
+        self._contrast = max(contrast, _MEMORY * self._contrast)
         if self._last is not None:
             change = np.abs(now - self._last).mean()
             limit = min(max(self._changes, default=math.inf) + _JUMP, _SURE_JUMP)
-            self._jumped |= change > limit or now.std(axis=(0, 1)).max() < _BLANK
+            self._jumped |= change > limit or contrast < _FADED * self._contrast
+            self._contrast = contrast if change > limit else self._contrast
             self._changes.append(change)
         self._last = now
 

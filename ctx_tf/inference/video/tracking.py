@@ -3,7 +3,7 @@
 import collections
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, Self
@@ -120,10 +120,14 @@ class Tracking(Iterator[FrameResult]):
             self._roles = roles = result.roles
             people = np.flatnonzero([bool(roles and n == roles.person) for n in result.names])
             tracked = tracker.update(result.boxes[people], result.scores[people])
+            tracklets = {
+                people[row]: tracklet
+                for row, tracklet in sorted(tracked.items())
+                if result.scores[people[row]] >= result.threshold
+            }
             if waiting:
-                yield self._finish(*waiting)
+                yield self._finish(*waiting, set(tracklets.values()))
             seconds = 1 / self.fps if before is None else sample.time - before
-            tracklets = {people[row]: tracklet for row, tracklet in sorted(tracked.items())}
             waiting, before = (sample, seconds, result, shot, tracklets), sample.time
         if waiting:
             yield self._finish(*waiting)
@@ -131,7 +135,13 @@ class Tracking(Iterator[FrameResult]):
             raise UserError(self._source.damage)
 
     def _finish(
-        self, sample: Sample, seconds: float, result: Result, shot: int, tracklets: dict[int, Any]
+        self,
+        sample: Sample,
+        seconds: float,
+        result: Result,
+        shot: int,
+        tracklets: dict[int, Any],
+        seen_next: Container[Any] = (),
     ) -> FrameResult:
         ids, alarms = np.full(len(result), NO_TRACK, np.int32), {}
         # Until a track has a verdict, a frame is believed that someone has an item, but no more.
@@ -140,9 +150,9 @@ class Tracking(Iterator[FrameResult]):
             for item, own in result.verdicts.items()
         }
         for d, tracklet in tracklets.items():
-            if tracklet.tracker_id < 0 or result.scores[d] < result.threshold:
+            if (key := (shot, tracklet.tracker_id)) not in self._ids and tracklet not in seen_next:
                 continue
-            ids[d] = id_ = self._ids.setdefault((shot, tracklet.tracker_id), len(self._ids) + 1)
+            ids[d] = id_ = self._ids.setdefault(key, len(self._ids) + 1)
             track = self._tracks.setdefault(id_, Track(sample.time))
             track.last_time, track.frames = sample.time, track.frames + 1
             for item in shown_items(result, result.roles):
