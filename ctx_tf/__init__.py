@@ -1,19 +1,28 @@
-"""An object detector that uses person context and local scene context."""
+"""An object detector that uses person context and local scene context.
 
-import os
-from pathlib import Path
-from typing import TYPE_CHECKING
+```python
+model = ctx_tf.train("DATASET", gin_files=["gin/full.gin"], model_dir="runs/mine")
+[result] = ctx_tf.load("runs/mine").predict(["photo.jpg"], required_items=["helmet"])
+```
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from ctx_tf import cuda
 
 if TYPE_CHECKING:
-    from ctx_tf.inference.predictor import Predictor
+    from ctx_tf.api import Model, load, train
+    from ctx_tf.inference.result import Result
+
+__all__ = ["Model", "Result", "load", "train"]
 
 cuda.load_libraries()
 
 
-def load(model_dir: str | os.PathLike[str] | None = None) -> "Predictor":
-    """Opens a folder that `train` wrote, or the pretrained model: `load().predict(images)`."""
-    from ctx_tf.inference.predictor import Predictor, load_for_inference
-
-    return Predictor(load_for_inference(None if model_dir is None else Path(model_dir)))
+def __getattr__(name: str) -> Any:
+    """TensorFlow is imported only once a model is needed."""
+    if name not in __all__:
+        raise AttributeError(f"module 'ctx_tf' has no attribute {name!r}")
+    module = "ctx_tf.inference.result" if name == "Result" else "ctx_tf.api"
+    return getattr(importlib.import_module(module), name)

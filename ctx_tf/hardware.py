@@ -1,25 +1,23 @@
 """The devices that a run uses, and what pays on them."""
 
 import contextlib
-import ctypes
 import logging
 import os
-import platform
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import gin
-import keras
 import tensorflow as tf
+from tensorflow.python.framework import config as tf_config
 
 from ctx_tf.errors import UserError
+from ctx_tf.settings import Count
 
 logger = logging.getLogger(__name__)
 
 _BFLOAT16_FROM = (8, 0)
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
 
 
 @dataclass(frozen=True)
@@ -27,7 +25,10 @@ class Hardware:
     strategy: tf.distribute.Strategy
     on_gpu: bool = False
     xla: bool = False
-    """Whether training steps are compiled."""
+    """Whether passes are compiled."""
+    dtype_policy: str = "float32"
+    batch_size: int = 1
+    """Images a replica, outside training steps."""
     is_chief: bool = True
     """Only the chief writes."""
 
@@ -51,19 +52,36 @@ class Hardware:
                 " --model_dir on a file system that they share."
             )
 
+    @contextlib.contextmanager
+    def reproducible(self) -> Iterator[None]:
+        """Without this a CPU's threads race to add up crop_and_resize's gradient."""
+        if self.on_gpu or self.xla or tf_config.is_op_determinism_enabled():
+            yield
+            return
+        tf_config.enable_op_determinism()
+        try:
+            yield
+        finally:
+            tf_config.disable_op_determinism()
 
-@gin.configurable
+
+@gin.configurable(denylist=["training"])
 def choose_hardware(
-    xla: bool | None = None, mixed_precision: bool | None = None, cpu_replicas: int = 1
+    training: bool = True,
+    xla: bool | None = None,
+    mixed_precision: bool | None = None,
+    cpu_replicas: Count = 1,
+    batch_size: Count | None = None,
 ) -> Hardware:
-    """All visible GPUs, on all the machines of TF_CONFIG if it is set; else the CPU.
+    """All visible GPUs, in training on all the machines of TF_CONFIG if it is set; else the CPU.
 
     Args:
-        xla: By default on for GPUs. On a CPU, plain graphs train faster.
-        mixed_precision: bfloat16, by default on where every GPU has it.
+        xla: By default on for GPUs. On a CPU, plain graphs are faster.
+        mixed_precision: bfloat16. By default on in training, where every GPU has it.
         cpu_replicas: Split the CPU into logical devices, to try out a multi-GPU run without one.
+        batch_size: Images a device when predicting and scoring. By default 8 on a GPU, else 1.
     """
-    gpus = tf.config.list_physical_devices("GPU")
+    gpus = tf.config.get_visible_devices("GPU")
     if not gpus and has_unused_card():
         logger.warning(
             "This machine has an NVIDIA card that TensorFlow cannot use, so the run is on the CPU."
@@ -72,21 +90,13 @@ def choose_hardware(
     if mixed_precision is None:
         details = map(tf.config.experimental.get_device_details, gpus)
         levels = [detail.get("compute_capability", (0, 0)) for detail in details]
-        mixed_precision = bool(levels) and min(levels) >= _BFLOAT16_FROM
-    keras.config.set_dtype_policy("mixed_bfloat16" if mixed_precision else "float32")
-
-    xla = bool(gpus) if xla is None else xla
-    if not gpus:
-        _keep_freed_memory()
-    if not gpus and not xla:
-        # Otherwise threads race to add up the gradient of crop_and_resize, and no two runs agree.
-        tf.config.experimental.enable_op_determinism()
+        mixed_precision = training and bool(levels) and min(levels) >= _BFLOAT16_FROM
 
     is_chief = True
-    if os.environ.get("TF_CONFIG"):
+    if training and os.environ.get("TF_CONFIG"):
         strategy = tf.distribute.MultiWorkerMirroredStrategy()
         is_chief = strategy.extended.should_checkpoint
-    elif gpus:
+    elif len(gpus) > 1:
         strategy = tf.distribute.MirroredStrategy()
     elif cpu_replicas > 1:
         split = [tf.config.LogicalDeviceConfiguration()] * cpu_replicas
@@ -94,29 +104,23 @@ def choose_hardware(
         strategy = tf.distribute.MirroredStrategy(tf.config.list_logical_devices("CPU"))
     else:
         strategy = tf.distribute.get_strategy()
-    # Every batch is full. Allowing for short ones would cost the replicas their static batch size.
-    strategy.extended.experimental_enable_get_next_as_optional = False
-    hardware = Hardware(strategy, bool(gpus), xla, is_chief)
-    logger.info("Running on %d %s replica(s).", hardware.replicas, "GPU" if gpus else "CPU")
-    return hardware
-
-
-def _keep_freed_memory() -> None:
-    """Has glibc reuse large blocks, where it would map and fault in each tensor's pages anew."""
-    if platform.libc_ver()[0] == "glibc":
-        for option, value in (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**30), (_M_TOP_PAD, 2**26):
-            ctypes.CDLL(None).mallopt(option, value)
+    if strategy is not tf.distribute.get_strategy():
+        # Every batch is full. Allowing for short ones would cost the static batch size.
+        strategy.extended.experimental_enable_get_next_as_optional = False
+    policy = "mixed_bfloat16" if mixed_precision else "float32"
+    xla, batch_size = bool(gpus) if xla is None else xla, batch_size or (8 if gpus else 1)
+    return Hardware(strategy, bool(gpus), xla, policy, batch_size, is_chief)
 
 
 @contextlib.contextmanager
-def explained_failures() -> Iterator[None]:
-    """Turns TensorFlow's errors about the machines into messages."""
+def explained_failures(setting: str) -> Iterator[None]:
+    """Turns TensorFlow's errors about the machines into messages. `setting` is a batch size."""
     try:
         yield
     except tf.errors.ResourceExhaustedError as error:
         raise UserError(
-            "Out of memory or disk space. Nothing saved is lost. A smaller Stage.batch_size takes"
-            f" less memory.\n{error.message.strip()[-300:]}"
+            f"Out of memory or disk space. Nothing saved is lost. A lower {setting} takes less"
+            f" memory.\n{error.message.strip().splitlines()[0][:200]}"
         ) from error
     except (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError) as error:
         if not os.environ.get("TF_CONFIG"):

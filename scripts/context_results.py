@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from ctx_tf.training.config import parse_config
 from numpy.typing import NDArray
 
 from ctx_tf.data.dataset import Dataset
@@ -19,7 +20,6 @@ from ctx_tf.evaluation.outputs import METRICS, percent
 from ctx_tf.evaluation.precision import weighted_average_precision
 from ctx_tf.evaluation.runs import read_runs
 from ctx_tf.evaluation.statistics import difference, mean_defined, resample
-from ctx_tf.training.config import parse_config
 from ctx_tf.training.trainer import train
 
 SHARED_STAGES = "train.stages = [@base/Stage(), @add_ons/Stage()]"

@@ -6,6 +6,9 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
+from ctx_tf.training.batches import Feed
+from ctx_tf.training.config import parse_config
+
 from ctx_tf.data.canvas import Canvases
 from ctx_tf.data.readers import read_dataset
 from ctx_tf.data.splits import hold_out
@@ -15,9 +18,7 @@ from ctx_tf.inference.predictor import load_for_inference
 from ctx_tf.models import storage
 from ctx_tf.models.proposals.detr import Detr
 from ctx_tf.models.trunks.resnet import ResNet
-from ctx_tf.training.batches import Feed
 from ctx_tf.training.cache import FeatureCache
-from ctx_tf.training.config import parse_config
 from ctx_tf.training.frozen_steps import FrozenPieces
 from ctx_tf.training.trainer import CALIBRATION_SEED, CALIBRATION_SHARE, train
 from ctx_tf.training.validation import detect

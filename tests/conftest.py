@@ -44,7 +44,7 @@ def predict(predictor, tmp_path, monkeypatch):
     """Runs the command in `tmp_path`, on a model that is already loaded and traced."""
 
     def run(*flags, model=predictor):
-        monkeypatch.setattr(ctx_tf, "load", {None: model}.get)
+        monkeypatch.setattr(ctx_tf, "load", lambda *_, **__: model)
         return main(["predict", "--output_dir=out", *flags])
 
     monkeypatch.chdir(tmp_path)

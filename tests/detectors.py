@@ -1,9 +1,9 @@
 """Small untrained detectors."""
 
-import keras
 import numpy as np
 
 from ctx_tf.layers import Heatmaps, RelationContext
+from ctx_tf.layers.base import building
 from ctx_tf.models.contexts.add_ons import AddOnPredictor
 from ctx_tf.models.contexts.local_scene import LocalSceneContext
 from ctx_tf.models.contexts.person import PersonContext
@@ -12,7 +12,7 @@ from ctx_tf.models.heads.box_head import BoxCoder, BoxHead
 from ctx_tf.models.heads.selection import Selection
 from ctx_tf.models.necks import Fpn
 from ctx_tf.models.proposals.rpn import Rpn
-from ctx_tf.models.trunks.resnet import PlainTrunk
+from ctx_tf.models.trunks.plain import PlainTrunk
 
 CLASSES = ("helmet", "person", "dog", "vest")
 
@@ -27,8 +27,19 @@ def person_context(linker=None, **options):
     return PersonContext(AddOnPredictor(width=8, **options), Heatmaps(), linker)
 
 
-def small_detector(*contexts, classes=CLASSES, per_class=False, seed=0, proposer=None):
-    keras.utils.set_random_seed(seed)
+def small_detector(*contexts, seed=0, policy="float32", **options):
+    with building(policy, seed):
+        return _small_detector(contexts, **options)
+
+
+def _small_detector(
+    contexts,
+    classes=CLASSES,
+    per_class=False,
+    proposer=None,
+    add_ons=("helmet", "vest"),
+    absence_classes=(),
+):
     detector = Detector(
         classes,
         PlainTrunk((4, 4, 6, 6), (8, 16)),
@@ -39,10 +50,11 @@ def small_detector(*contexts, classes=CLASSES, per_class=False, seed=0, proposer
         Selection(10),
         contexts,
         "person",
-        [name for name in ("helmet", "vest") if name in classes],
+        [name for name in add_ons if name in classes],
         [(64, 96), (96, 64)],
+        absence_classes,
     )
-    detector.make_weights()
+    detector.build()
     return detector
 
 

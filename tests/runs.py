@@ -1,7 +1,5 @@
 """Short training runs on generated scenes."""
 
-import gin
-
 from ctx_tf.cli.main import main
 
 STAGES = ("base", "prior", "mil", "add_ons", "context", "links")
@@ -23,7 +21,4 @@ def arguments(folder, *gin_files, steps=2, scenes=(12, 4), params=(), flags=()):
 
 def train(*args, **kwargs):
     """Runs the command in this process and returns its exit status."""
-    try:
-        return main(arguments(*args, **kwargs))
-    finally:
-        gin.clear_config()
+    return main(arguments(*args, **kwargs))

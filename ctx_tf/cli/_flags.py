@@ -1,17 +1,61 @@
 """Flags that several commands share."""
 
 import argparse
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+import importlib
+import sys
 from typing import TYPE_CHECKING
 
+import ctx_tf
+from ctx_tf.cli import _process
 from ctx_tf.errors import UserError
+from ctx_tf.files import local_path
 
 if TYPE_CHECKING:
-    from ctx_tf.data.attachments import Roles
-    from ctx_tf.data.dataset import Category, Example
-    from ctx_tf.models.proposals.base import Proposer
-    from ctx_tf.models.storage import Model
+    from ctx_tf.api import Model
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    """The flags of `load_model`."""
+    parser.add_argument(
+        "--model_dir", help="a folder that train wrote (default: the shipped model)"
+    )
+    parser.add_argument(
+        "--gin_params",
+        action="append",
+        default=[],
+        help="a setting of choose_hardware, such as choose_hardware.xla=False",
+    )
+    add_imports(parser)
+
+
+def load_model(args: argparse.Namespace) -> "Model":
+    import_modules(args)
+    return ctx_tf.load(args.model_dir, gin_params=args.gin_params)
+
+
+def add_imports(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--imports",
+        type=names,
+        action="extend",
+        default=[],
+        help="modules or .py files that define parts of your own, separated by commas",
+    )
+
+
+def import_modules(args: argparse.Namespace) -> None:
+    """Imports TensorFlow, then the modules of --imports, which may lie in the working folder."""
+    _process.import_tensorflow()
+    for name in args.imports:
+        path = local_path(name)
+        folder, module = (path.parent, path.stem) if path.suffix == ".py" else (path.cwd(), name)
+        sys.path.insert(0, str(folder.absolute()))
+        try:
+            importlib.import_module(module)
+        except ModuleNotFoundError as error:
+            raise UserError(f"Cannot import {name}: {error}.") from error
+        finally:
+            sys.path.remove(str(folder.absolute()))
 
 
 def add_data(parser: argparse.ArgumentParser, required: bool = True) -> None:
@@ -26,7 +70,6 @@ def add_data(parser: argparse.ArgumentParser, required: bool = True) -> None:
 def add_proposals(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--proposals",
-        type=Path,
         action="append",
         help="boxes for a FileProposer: a folder of .mat files or a COCO results file (repeatable)",
     )
@@ -37,56 +80,16 @@ def add_proposals(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def proposals_for(
-    args: argparse.Namespace,
-    proposer: "Proposer | None",
-    examples: "Sequence[Example]",
-    categories: "Sequence[Category]",
-    splits: "Mapping[str, Sequence[Example]] | None" = None,
-) -> "Sequence[Example]":
-    """The examples with the boxes of --proposals, which a FileProposer needs and no other takes."""
-    from ctx_tf.data.proposals import with_proposals
-    from ctx_tf.models.proposals.base import FileProposer
-
-    if not isinstance(proposer, FileProposer):
-        if args.proposals or args.box_order:
-            raise UserError(
-                "This model makes its own proposals. --proposals and --box_order are for one with"
-                " `Detector.proposer = @FileProposer()`."
-            )
-        return examples
-    if not args.proposals:
-        kinds = "" if proposer.scored else "a folder of .mat files or "
-        raise UserError(
-            f"This model takes its boxes from files. Pass {kinds}a COCO results file as"
-            " --proposals."
-        )
-    return with_proposals(
-        examples,
-        args.proposals,
-        categories,
-        scored=proposer.scored,
-        box_order=args.box_order,
-        count=proposer.count,
-        splits=splits,
-    )
-
-
 def add_required_items(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--required_items",
-        type=lambda text: [name.strip() for name in text.split(",") if name.strip()],
+        type=names,
         help="add-ons that every person should have, separated by commas (default: the model's)",
     )
 
 
-def roles_of(model: "Model", required_items: list[str] | None) -> "Roles | None":
-    """The model's roles, with the flag's required items in place of its own."""
-    from ctx_tf.data.attachments import with_required_items
-
-    if required_items is not None and not model.detector.links_objects:
-        return with_required_items(None, model.categories, required_items)
-    return with_required_items(model.roles, model.categories, required_items)
+def names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
 
 
 def fraction(text: str) -> float:

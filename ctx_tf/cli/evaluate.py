@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ctx_tf.cli import _flags, _quiet
+from ctx_tf.cli import _flags
 from ctx_tf.errors import UserError
 
 if TYPE_CHECKING:
@@ -16,11 +16,8 @@ Scored = tuple[Sequence["Example"], list["Detections"], dict[str, Any]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    source = parser.add_mutually_exclusive_group()
-    source.add_argument(
-        "--model_dir", type=Path, help="a folder that train wrote (default: the pretrained model)"
-    )
-    source.add_argument("--results", type=Path, help="a COCO results file")
+    _flags.add_model(parser)
+    parser.add_argument("--results", type=Path, help="a COCO results file, in place of a model")
     _flags.add_data(parser)
     parser.add_argument(
         "--split", help="default: val, or the images that training held out of an unsplit dataset"
@@ -50,7 +47,26 @@ def run(args: argparse.Namespace) -> None:
     output_dir = args.output_dir or Path("runs", "evaluation")
     _refuse_overwriting(args, output_dir, outputs.DETECTIONS, outputs.DATASET)
     dataset = read_dataset(args.data, args.images)
-    examples, found, metrics = (_score_results if args.results else _score_model)(args, dataset)
+    if not args.results:
+        names = [
+            "split",
+            "subset",
+            "proposals",
+            "box_order",
+            "true_boxes",
+            "max_detections",
+            "required_items",
+        ]
+        model = _flags.load_model(args)
+        print(
+            outputs.summary(
+                model.evaluate(
+                    dataset, output_dir=output_dir, **{n: getattr(args, n) for n in names}
+                )
+            )
+        )
+        return
+    examples, found, metrics = _score_results(args, dataset)
     outputs.write_evaluation(output_dir, dataset.categories, examples, found, metrics)
     if _has_labels(examples):
         print(outputs.summary(metrics))
@@ -89,34 +105,3 @@ def _score_results(args: argparse.Namespace, dataset: "Dataset") -> Scored:
     if args.required_items and _has_labels(examples):
         settings["roles"] = choose_roles(categories, examples, required_items=args.required_items)
     return examples, found, evaluate(categories, examples, found, **settings)
-
-
-def _score_model(args: argparse.Namespace, dataset: "Dataset") -> Scored:
-    _quiet.import_tensorflow()
-
-    from ctx_tf.data.canvas import Canvases
-    from ctx_tf.data.digests import labels_digest
-    from ctx_tf.data.images import verify_images
-    from ctx_tf.data.splits import select_split, subset, with_validation
-    from ctx_tf.hardware import choose_hardware
-    from ctx_tf.inference.predictor import load_for_inference
-    from ctx_tf.training.batches import Feed
-    from ctx_tf.training.validation import assess, renumbered
-
-    hardware = choose_hardware(mixed_precision=False)
-    with hardware.strategy.scope():
-        model = load_for_inference(args.model_dir)
-    model.roles = _flags.roles_of(model, args.required_items)
-    if args.max_detections:
-        model.detector.selection.max_detections = args.max_detections
-    trained_on = labels_digest(dataset.splits.get("train", ())) == model.run["train_split"]
-    split = select_split(with_validation(dataset) if trained_on else dataset, args.split)
-    chosen, ours = subset(split, args.subset), renumbered(model.categories, dataset.categories)
-    if not _has_labels(chosen):
-        if args.true_boxes:
-            raise UserError("--true_boxes needs labels, and these images have none.")
-        model.roles = None  # Every alarm would count as false.
-    examples = _flags.proposals_for(args, model.detector.proposer, chosen, ours, dataset.splits)
-    verify_images(examples)
-    feed = Feed(examples, Canvases(model.detector.canvases), hardware)
-    return examples, *assess(model, dataset.categories, feed, true_boxes=args.true_boxes)

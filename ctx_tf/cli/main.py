@@ -16,6 +16,7 @@ from ctx_tf.errors import UserError
 ENVIRONMENT_DEFAULTS = {
     "KERAS_BACKEND": "tensorflow",
     "TF_CPP_MIN_LOG_LEVEL": "3",
+    "TF_FORCE_GPU_ALLOW_GROWTH": "true",
     "GRPC_VERBOSITY": "ERROR",
 }
 

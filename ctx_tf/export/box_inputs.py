@@ -14,7 +14,7 @@ from ctx_tf.ops.tensors import masked_top_k, pad_rows
 BOXES, CLASSES, SCORES = "boxes", "classes", "scores"
 
 
-class SentBoxes:
+class BoxInputs:
     """Boxes are (ymin, xmin, ymax, xmax) in the image's pixels, and empty ones are padding.
 
     Args:
@@ -58,7 +58,7 @@ class SentBoxes:
         match = (tf.size(classes) == count) & (tf.size(scores) == count)
         return tf.cond(sound & match, have_classes_and_scores, lambda: tf.constant(False))
 
-    def given(
+    def external_boxes(
         self,
         original_size: tf.Tensor,
         image_size: tf.Tensor,
@@ -66,7 +66,7 @@ class SentBoxes:
         classes: tf.Tensor | None = None,
         scores: tf.Tensor | None = None,
     ) -> dict[str, tf.Tensor]:
-        """The scene input "given": the best boxes that lie in the image. Sizes are [1, 2]."""
+        """The input "external_boxes": the best boxes that lie in the image. Sizes are [1, 2]."""
         boxes = box_ops.rescale(
             tf.gather(boxes, [1, 0, 3, 2], axis=1)[None], original_size, image_size
         )
@@ -76,6 +76,6 @@ class SentBoxes:
             labels = tf.argmax(classes[:, None] == self._numbers, 1, tf.int32)
         # Of equal scores, the earlier box comes first.
         kept, valid = masked_top_k(scores[None], box_ops.area(boxes) > 0, self._proposer.count)
-        sent = {"boxes": boxes, "labels": labels[None], "scores": scores[None]}
-        given = {name: gather_kept(pad_rows(x, 1), kept, valid) for name, x in sent.items()}
-        return {**given, "valid": valid}
+        fields = {"boxes": boxes, "labels": labels[None], "scores": scores[None]}
+        chosen = {name: gather_kept(pad_rows(x, 1), kept, valid) for name, x in fields.items()}
+        return {**chosen, "valid": valid}

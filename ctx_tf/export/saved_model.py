@@ -15,17 +15,19 @@ from tensorflow_serving.apis import prediction_log_pb2
 
 from ctx_tf.data.images import MAX_PIXELS
 from ctx_tf.errors import UserError
-from ctx_tf.export.box_inputs import SentBoxes
+from ctx_tf.export.box_inputs import BoxInputs
 from ctx_tf.export.signatures import DECODED, ENCODED, INPUT, class_numbers, signatures
-from ctx_tf.models.storage import Model
+from ctx_tf.models.storage import TrainedDetector
+from ctx_tf.structures.detections import Verdict
 
 WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
 CLASSES_FILE = "assets.extra/classes.json"
+ITEMS_FILE = "assets.extra/items.json"
 
 _WARMUP_REDUCTION = 8
 
 
-def export(model: Model, export_dir: Path, max_pixels: int = MAX_PIXELS) -> Path:
+def export(model: TrainedDetector, export_dir: Path, max_pixels: int = MAX_PIXELS) -> Path:
     """Returns the version's folder, which appears whole or not at all."""
     if (export_dir / tf.saved_model.SAVED_MODEL_FILENAME_PB).exists():
         raise UserError(f"{export_dir} is one exported version. Export to the folder above it.")
@@ -55,7 +57,7 @@ def publish(staged: Path, export_dir: Path) -> Path:
                 raise
 
 
-def _write(model: Model, folder: Path, max_pixels: int) -> None:
+def _write(model: TrainedDetector, folder: Path, max_pixels: int) -> None:
     archive = keras.export.ExportArchive()
     for name, (function, specs) in signatures(model, max_pixels).items():
         archive.add_endpoint(name, function, specs)
@@ -69,14 +71,19 @@ def _write(model: Model, folder: Path, max_pixels: int) -> None:
     ]
     (folder / CLASSES_FILE).parent.mkdir()
     (folder / CLASSES_FILE).write_text(json.dumps(classes, indent=1))
+    if model.detector.items:
+        codes = {verdict.name.lower(): verdict.value for verdict in Verdict}
+        required = model.roles.required_items if model.roles else ()
+        items = {"items": model.detector.items, "required_items": required, "verdicts": codes}
+        (folder / ITEMS_FILE).write_text(json.dumps(items, indent=1))
     with tf.io.TFRecordWriter(str(folder / WARMUP_FILE)) as writer:
         for log in _warmup_requests(model):
             writer.write(log.SerializeToString())
 
 
-def _warmup_requests(model: Model) -> Iterator[prediction_log_pb2.PredictionLog]:
+def _warmup_requests(model: TrainedDetector) -> Iterator[prediction_log_pb2.PredictionLog]:
     """One for each signature and canvas: a small image of noise in the canvas's shape."""
-    sent = SentBoxes(model.detector, class_numbers(model.categories))
+    box_inputs = BoxInputs(model.detector, class_numbers(model.categories))
     for canvas in model.detector.canvases:
         size = [side // _WARMUP_REDUCTION for side in canvas]
         pixels = np.random.default_rng(0).integers(0, 256, [*size, 3], np.uint8)
@@ -84,6 +91,9 @@ def _warmup_requests(model: Model) -> Iterator[prediction_log_pb2.PredictionLog]
             log = prediction_log_pb2.PredictionLog()
             request = log.predict_log.request
             request.model_spec.signature_name = name
-            for key, value in {INPUT: tf.stack([image]).numpy(), **sent.sample(*size)}.items():
+            for key, value in {
+                INPUT: tf.stack([image]).numpy(),
+                **box_inputs.sample(*size),
+            }.items():
                 request.inputs[key].CopyFrom(tf.make_tensor_proto(value))
             yield log

@@ -1,209 +1,280 @@
-"""Running a saved model on images."""
+"""Running a trained detector on a stream of images."""
 
-import collections
 import functools
-import logging
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from numbers import Integral
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
+import tensorflow as tf
 from numpy.typing import NDArray
+from PIL import Image
 
+from ctx_tf.data.attachments import Roles, with_required_items
 from ctx_tf.data.canvas import Canvases
-from ctx_tf.data.dataset import ImageSource, Proposed
-from ctx_tf.data.images import read_image
+from ctx_tf.data.dataset import Proposed
+from ctx_tf.data.images import ImageLike, image_size, read_image
+from ctx_tf.data.inputs import Inputs, image_inputs, input_specs
+from ctx_tf.data.pipeline import read_ahead
 from ctx_tf.data.proposals import given_boxes
-from ctx_tf.data.results import Row
 from ctx_tf.errors import UserError
-from ctx_tf.inference.explanations import to_explanation
+from ctx_tf.files import PathLike
+from ctx_tf.hardware import Hardware
+from ctx_tf.inference.explanations import class_scores, gather_evidence, to_explanation
 from ctx_tf.inference.external.detections import Theirs
 from ctx_tf.inference.external.sources import Given, read_given, within
-from ctx_tf.inference.runner import Linking, Pass, Placed, Rescoring
+from ctx_tf.inference.result import Result, jpeg
+from ctx_tf.inference.runner import Runner, unpad, warn_if_full
 from ctx_tf.inference.tiles import detect_in_tiles
-from ctx_tf.models import storage
-from ctx_tf.models.detector import Outputs
-from ctx_tf.models.records import to_detections
-from ctx_tf.models.scene import Scene
-from ctx_tf.reporting.explanation import Explanation
-from ctx_tf.structures.detections import Detections
+from ctx_tf.models import ForwardPass
+from ctx_tf.models.proposals.files import scored_proposals
+from ctx_tf.models.storage import TrainedDetector
+from ctx_tf.ops import boxes as box_ops
+from ctx_tf.structures.tensors import PaddedDetections, Proposals
 
-logger = logging.getLogger(__name__)
+Task = Literal["detect", "link", "rescore"]
 
-Image = str | os.PathLike[str] | bytes | ImageSource | NDArray[np.uint8]
-
-_READ_AHEAD = 4
 _ROWS_A_STEP = 100
-"""Given detections are padded to a multiple of this, so that a GPU compiles few shapes."""
+"""External detections are padded to a multiple of this, so that a GPU compiles few shapes."""
+_LARGEST_KEPT = 16_000_000
+"""In pixels. A larger file is read again if it is drawn."""
 
 
-class Prediction(NamedTuple):
-    pixels: NDArray[np.uint8]
-    """The upright image."""
-    detections: Detections
-    """All of them, down to the score floor."""
-    explanation: Explanation | None = None
-    rows: Sequence[Row] = ()
-    """For each detection, the row of a results file that it came from."""
+@dataclass(frozen=True)
+class _Job:
+    """One image on its way through the model."""
 
-
-def load_for_inference(model_dir: Path | None) -> storage.Model:
-    """None opens the pretrained model."""
-    model_dir = model_dir or storage.PRETRAINED_DIR
-    model = storage.load_model(model_dir)
-    finished, planned = len(model.run["finished"]), len(model.run["parts"])
-    if not finished:
-        raise UserError(f"{model_dir} has not finished a stage of training. Run `train` to resume.")
-    if finished < planned:
-        logger.warning("%s has finished only %d of its %d stages.", model_dir, finished, planned)
-    model.detector.trunk.fold()
-    return model
+    name: str | None
+    image: Any
+    external: Given
+    inputs: Inputs
 
 
 class Predictor:
-    """A trained model.
+    """Runs a trained detector on images.
 
     Attributes:
+        detector: The `keras.Model`.
         threshold: The operating score threshold that training chose.
+        categories: The classes, with the ids of the training data.
+        roles: The person class, its add-ons and the required items. None where nothing is linked.
     """
 
-    def __init__(self, model: storage.Model) -> None:
-        self.model, self.threshold = model, model.threshold
-        self._canvases = Canvases(model.detector.canvases)
-        self._pass = functools.cache(functools.partial(Pass, model.detector))
+    def __init__(self, trained: TrainedDetector, hardware: Hardware) -> None:
+        self.trained, self.hardware, self.detector = trained, hardware, trained.detector
+        self.threshold, self.categories = trained.detector.threshold, trained.categories
+        self.roles: Roles | None = trained.roles if trained.detector.items else None
+        self._canvases = Canvases(trained.detector.canvases)
+        self._runner = functools.cache(self._make_runner)
 
     def predict(
+        self, images: Iterable[ImageLike], score_threshold: float | None = None, **options: Any
+    ) -> list[Result]:
+        """One result an image, with the detections that reach the threshold.
+
+        Takes the arguments of `stream`. An image that cannot be used raises a `UserError`.
+        """
+        results, linked_from = [], score_threshold
+        if score_threshold is not None and options.get("results") is None:
+            linked_from = max(score_threshold, self.threshold)
+        for place, result in enumerate(self.stream(images, linked_from, **options)):
+            if isinstance(result, UserError):
+                raise result
+            # Decoded pixels would make memory grow quickly with the number of images.
+            image = images[place] if isinstance(images, Sequence) else result.image
+            if not isinstance(images, Sequence) and isinstance(image, np.ndarray):
+                image = jpeg(Image.fromarray(image))
+            least = result.threshold if score_threshold is None else score_threshold
+            results.append(replace(result.above(least), image=image))
+        return results
+
+    def stream(
         self,
-        images: Iterable[Image],
+        images: Iterable[ImageLike],
         score_threshold: float | None = None,
         *,
+        required_items: Sequence[str] | None = None,
         tile: int | None = None,
         results: Any = None,
+        rescore: bool = False,
         proposals: Any = None,
         box_order: str | None = None,
-        data: str | os.PathLike[str] | None = None,
-    ) -> list[Detections]:
-        """One record an image, with the detections that reach the threshold.
+        data: PathLike | None = None,
+        explain: bool = False,
+    ) -> Iterator[Result | UserError]:
+        """For each image in turn all its detections, or why it has none. Memory stays flat.
 
         Args:
-            images: Paths, encoded images, or uint8 arrays [height, width, 3] in RGB order.
-            score_threshold: By default the operating threshold. 0 gives all detections.
+            images: Paths, encoded images, PIL images, or uint8 arrays [height, width, 3] in RGB.
+            score_threshold: The least score of the people and objects that are linked, listed and
+                drawn. By default the operating threshold, or 0 for `results` without `rescore`.
+            required_items: The add-ons that everyone should have. By default the model's.
             tile: Also look at overlapping squares of this many pixels a side.
-            results: Another detector's, to rescore and link: a COCO results file, or for each
-                image a record or dict of `boxes`, `scores`, and `names` or `category_ids`.
+            results: Another detector's, to be linked: a COCO results file, or for each image a
+                record or dict of `boxes`, `scores`, and `names` or `category_ids`.
+            rescore: Adjust the scores of `results` by the model's head and contexts.
             proposals: For a model trained on boxes from files: such files, or for each image its
                 boxes [N, 4], best first. A scored model takes records, as in `results`.
             box_order: Of .mat files.
             data: The annotation file that says what a results file's ids stand for.
+            explain: Give each result an `explanation` of what the contexts did.
         """
-        if isinstance(images, str | bytes | os.PathLike) or getattr(images, "ndim", 4) != 4:
+        is_one = isinstance(images, str | bytes | os.PathLike | Image.Image)
+        if is_one or getattr(images, "ndim", 4) != 4:
             raise UserError("predict takes a list of images. For one image, pass [image].")
-        threshold = self.threshold if score_threshold is None else score_threshold
-        given = None
-        if self.model.detector.takes_boxes or any(
-            option is not None for option in (results, proposals, box_order, data)
-        ):
-            images = list(images)
-            given = read_given(self.model, images, proposals, box_order, results, data)
-        found = []
-        for result in self.stream(images, max(threshold, self.threshold), given, tile):
-            if isinstance(result, UserError):
-                raise result
-            found.append(result.detections.above(threshold))
-        return found
-
-    def stream(
-        self,
-        images: Iterable[Image],
-        threshold: float,
-        given: Sequence[Given] | None = None,
-        tile: int | None = None,
-        explain: bool = False,
-    ) -> Iterator[Prediction | UserError]:
-        """Each image's prediction, or why it has none. Owners reach `threshold`."""
         if tile is not None and not (isinstance(tile, Integral) and tile > 0):
             raise UserError(f"tile is a side in pixels, such as 640, and not {tile!r}.")
-        if tile and (explain or any(entry.boxes is not None for entry in given or ())):
+        if tile and (explain or results is not None or proposals is not None):
             raise UserError("--tile cannot be combined with --explain, --results or --proposals.")
-        for place, prepared in enumerate(self._read_ahead(images)):
-            try:
-                pixels, placed = prepared.result()
-                if tile and tile < max(placed.original):
-                    yield Prediction(pixels, self._tiled(pixels, placed, tile, threshold))
-                else:
-                    boxes = given[place].boxes if given else None
-                    yield self._whole(pixels, placed, boxes, threshold, explain)
-            except UserError as error:
-                yield error
-
-    def _read_ahead(self, images: Iterable[Image]) -> Iterator[Future[tuple[Any, Placed]]]:
-        def prepare(image: Image) -> tuple[NDArray[np.uint8], Placed]:
-            pixels = _pixels(image)
-            return pixels, Placed.of(pixels, self._canvases)
-
-        with ThreadPoolExecutor(_READ_AHEAD) as pool:
-            pending = collections.deque[Future[Any]]()
-            for image in images:
-                pending.append(pool.submit(prepare, image))
-                if len(pending) > _READ_AHEAD:
-                    yield pending.popleft()
-            yield from pending
-
-    def _whole(
-        self,
-        pixels: NDArray[np.uint8],
-        placed: Placed,
-        boxes: Proposed | Theirs | None,
-        threshold: float,
-        explain: bool,
-    ) -> Prediction:
-        detector, rows = self.model.detector, list[Row]()
-        if isinstance(boxes, Theirs):
-            given = _all_given(Proposed(boxes.boxes, boxes.labels, boxes.scores), placed)  # type: ignore[arg-type]
-            outputs, evidence = self._pass(Rescoring, explain)(placed, threshold, given)
-            found, rows = boxes.revised(outputs.scores, outputs.owners, outputs.owner_scores)
-        else:
-            best = None
-            if boxes is not None:
-                inside, count = within(boxes, *placed.original), detector.proposer.count
-                best = given_boxes(inside, placed.original, placed.size, False, count)
-            outputs, evidence = self._pass(Scene, explain)(placed, threshold, best)
-            found = to_detections(outputs, self.model.categories)
-        why = evidence and to_explanation(evidence, placed.canvas, placed.size, detector, threshold)
-        return Prediction(pixels, found, why, rows)
-
-    def _tiled(
-        self, pixels: NDArray[np.uint8], placed: Placed, tile: int, threshold: float
-    ) -> Detections:
-        def detect(window: NDArray[np.uint8]) -> Outputs:
-            return self._pass(Scene, False)(Placed.of(window, self._canvases), threshold)[0]
-
-        merged = _all_given(detect_in_tiles(pixels, tile, detect), placed)
-        outputs, _ = self._pass(Linking, False)(placed, threshold, merged)
-        return to_detections(outputs, self.model.categories)
-
-
-def _all_given(found: Proposed, placed: Placed) -> dict[str, NDArray[Any]]:
-    """The scene input "given" with every detection in its place. A label of -1 is passed over."""
-    count = _ROWS_A_STEP * math.ceil(max(len(found.boxes), 1) / _ROWS_A_STEP)
-    given = given_boxes(found, placed.original, placed.size, False, count)
-    known = given["valid"] & (given["labels"] >= 0)
-    return {**given, "valid": known, "labels": np.where(known, given["labels"], 0)}
-
-
-def _pixels(image: Image) -> NDArray[np.uint8]:
-    if isinstance(image, str | os.PathLike):
-        return read_image(Path(image))
-    if isinstance(image, bytes) or hasattr(image, "read_bytes"):
-        return read_image(image)  # type: ignore[arg-type]
-    array = np.asarray(image)
-    array = array[..., None] if array.ndim == 2 else array
-    if array.dtype != np.uint8 or array.shape[2:] not in ((1,), (3,), (4,)) or not array.size:
-        raise UserError(
-            f"An image must be uint8 [height, width, 3], not {array.dtype} {list(array.shape)}."
+        if rescore and results is None:
+            raise UserError("--rescore goes with --results.")
+        task: Task = "detect" if results is None else "rescore" if rescore else "link"
+        if score_threshold is None:
+            score_threshold = 0.0 if task == "link" else self.threshold
+        roles = with_required_items(self.roles, self.categories, required_items)
+        sources: Iterable[Any] = map(_detached, images)
+        external: Iterable[Given] = iter(Given, None)
+        if self.detector.takes_boxes or any(
+            option is not None for option in (results, proposals, box_order, data)
+        ):
+            sources = list(sources)
+            external = read_given(self.trained, sources, proposals, box_order, results, data)
+        prepare = functools.partial(self._prepare, task, score_threshold, bool(tile))
+        pairs = zip(sources, external, strict=False)
+        jobs = read_ahead(lambda pair: prepare(*pair), pairs, lambda pair: _pixel_count(pair[0]))
+        if tile:
+            task, jobs = "link", (self._tiled(job, tile) for job in jobs)
+        work = ((job, None if isinstance(job, UserError) else job.inputs) for job in jobs)
+        return (
+            job if outputs is None else self._result(job, *outputs, task, roles, score_threshold)
+            for job, outputs in self._runner(task, explain).map(work)
         )
-    return np.repeat(array, 3, axis=2) if array.shape[2] == 1 else array[..., :3]
+
+    def _prepare(
+        self, task: Task, threshold: float, keep_pixels: bool, source: Any, external: Given
+    ) -> Any:
+        try:
+            if isinstance(source, UserError):
+                raise source
+            pixels = source if isinstance(source, np.ndarray) else read_image(source)
+        except UserError as error:
+            return error
+        inputs = image_inputs(pixels, self._canvases) | {"threshold": np.float32(threshold)}
+        if task != "detect":
+            inputs["external_boxes"] = _all_boxes(external.boxes, inputs)
+        elif external.boxes is not None:
+            original, size = inputs["original_size"], inputs["image_size"]
+            inside, count = within(external.boxes, *original), self.detector.proposer.count
+            inputs["external_boxes"] = given_boxes(inside, original, size, False, count)
+        is_kept = keep_pixels or pixels.size <= 3 * _LARGEST_KEPT
+        name = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+        return _Job(name, pixels if is_kept else source, external, inputs)
+
+    def _tiled(self, job: Any, tile: int) -> Any:
+        """The job with the detections of all tiles, which are then linked on the whole image."""
+        if isinstance(job, UserError):
+            return job
+
+        def detect(windows: Iterable[NDArray[np.uint8]]) -> Iterator[PaddedDetections]:
+            inputs = (job.inputs | image_inputs(window, self._canvases) for window in windows)
+            return (detections for detections, _ in self._runner("detect", False)(inputs))
+
+        try:
+            merged = _all_boxes(detect_in_tiles(job.image, tile, detect), job.inputs)
+        except UserError as error:
+            return error
+        return replace(job, inputs=job.inputs | {"external_boxes": merged})
+
+    def _result(
+        self,
+        job: _Job,
+        padded: PaddedDetections,
+        evidence: Any,
+        task: Task,
+        roles: Roles | None,
+        threshold: float,
+    ) -> Result:
+        boxes, rows = job.external.boxes, ()
+        if isinstance(boxes, Theirs):
+            found, rows = boxes.revised(padded, self.detector.items)
+            if task == "link":  # The user's own scores, not rounded to 32 bits.
+                found = replace(found, scores=boxes.scores)
+        else:
+            warn_if_full(padded, self.threshold, job.name or "An image")
+            found = unpad(padded, self.categories, self.detector.items)
+        why = evidence and to_explanation(evidence, job.inputs, self.detector.base, threshold)
+        return Result(
+            **vars(found),
+            image=job.image,
+            threshold=threshold,
+            roles=roles,
+            file_name=job.name,
+            image_id=job.external.image_id,
+            explanation=why,
+            external_rows=rows,
+        )
+
+    def _make_runner(self, task: Task, explain: bool) -> Runner:
+        def run(inputs: Inputs) -> Any:
+            forward = self.detector.forward(inputs)
+            if task != "detect":
+                _use_external_detections(forward, rescore=task == "rescore")
+            return forward.detections, gather_evidence(self.detector, forward) if explain else None
+
+        specs = input_specs(self.detector.proposer.count if task == "detect" else None)
+        del specs["truth"]
+        if task == "detect" and not self.detector.takes_boxes:
+            del specs["external_boxes"]
+        return Runner(run, specs, self.hardware)
+
+
+def _use_external_detections(forward: ForwardPass, rescore: bool) -> None:
+    """The external boxes stand in for the proposals, and all come back in their own order."""
+
+    def proposals() -> Proposals:
+        boxes, valid, logits = scored_proposals(forward)
+        return Proposals(box_ops.clip(boxes, forward.image_size), valid, logits)
+
+    def selected() -> PaddedDetections:
+        (boxes, valid, _), external = forward.proposals, forward.external_boxes
+        places = tf.range(tf.shape(valid)[1]) + tf.zeros_like(external["labels"])
+        found = PaddedDetections.unlinked(
+            boxes, external["scores"], external["labels"], places, valid
+        )
+        return (
+            found._replace(scores=class_scores(forward.head_outputs, found)) if rescore else found
+        )
+
+    forward.step("proposals", proposals)
+    forward.step("selected", selected)
+
+
+def _all_boxes(found: Any, inputs: Inputs) -> dict[str, NDArray[Any]]:
+    """The input "external_boxes", with each detection in its place. Label -1 is passed over."""
+    count = _ROWS_A_STEP * math.ceil(max(len(found.boxes), 1) / _ROWS_A_STEP)
+    proposed = Proposed(found.boxes, found.labels, found.scores)
+    boxes = given_boxes(proposed, inputs["original_size"], inputs["image_size"], False, count)
+    known = boxes["valid"] & (boxes["labels"] >= 0)
+    return {**boxes, "valid": known, "labels": np.where(known, boxes["labels"], 0)}
+
+
+def _detached(image: Any) -> Any:
+    """Pixels in memory are copied at once, since the caller may refill them with the next frame."""
+    if isinstance(image, str | bytes | os.PathLike) or hasattr(image, "read_bytes"):
+        return image
+    try:
+        return read_image(image)
+    except UserError as error:
+        return error
+
+
+def _pixel_count(source: Any) -> int:
+    with suppress(UserError):
+        if not isinstance(source, UserError):
+            is_array = isinstance(source, np.ndarray)
+            return math.prod(source.shape[:2] if is_array else image_size(source))
+    return 0

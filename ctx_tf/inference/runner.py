@@ -1,92 +1,133 @@
-"""The traced passes of a detector over one image. N boxes, D detections."""
+"""The one way in which a detector is run outside a training step: in batches of one shape."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
-from typing import Any, NamedTuple
+import functools
+import itertools
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
-from numpy.typing import NDArray
 
-from ctx_tf.data.canvas import Canvases
-from ctx_tf.data.pipeline import on_canvas
-from ctx_tf.inference.explanations import Evidence, class_scores, gather_evidence
-from ctx_tf.models.detector import Detector, Outputs
-from ctx_tf.models.heads.selection import Found
-from ctx_tf.models.proposals.base import FileProposer, Proposals, nothing_given
-from ctx_tf.models.scene import Scene
-from ctx_tf.ops import boxes as box_ops
+from ctx_tf.data.dataset import Category
+from ctx_tf.data.inputs import Inputs
+from ctx_tf.hardware import Hardware, explained_failures
+from ctx_tf.structures.detections import Detections
+from ctx_tf.structures.tensors import PaddedDetections
 
+logger = logging.getLogger(__name__)
 
-def traced(function: Callable[..., Any], specs: Sequence[Any]) -> Callable[..., Any]:
-    """One trace for all canvases. A GPU compiles it for each; on a CPU that takes too long."""
-    on_gpu = bool(tf.config.get_visible_devices("GPU"))
-    return tf.function(function, specs, jit_compile=on_gpu, autograph=False)
+Item = TypeVar("Item")
+
+_BATCHES_AT_ONCE = 3
+"""How far ahead it looks for images of the same canvas."""
 
 
-class Placed(NamedTuple):
-    """An image on its canvas. Sizes are (height, width)."""
-
-    canvas: NDArray[np.uint8]
-    size: tuple[int, ...]
-    original: tuple[int, ...]
-
-    @classmethod
-    def of(cls, pixels: NDArray[np.uint8], canvases: Canvases) -> "Placed":
-        original = pixels.shape[:2]
-        return cls(on_canvas(pixels, canvases), canvases.fit(*original).size, original)
+def trace(
+    function: Callable[[Inputs], Any], specs: Inputs, batch_size: int, xla: bool = False
+) -> Callable[[Inputs], Any]:
+    """One graph of a batch for all canvases. XLA compiles it for each."""
+    batch = tf.nest.map_structure(lambda s: tf.TensorSpec([batch_size, *s.shape], s.dtype), specs)
+    return tf.function(function, [batch], jit_compile=xla, autograph=False)
 
 
-class Linking(Scene):
-    """The given detections stand in for the proposer's and all come back, in their own order."""
+class Runner:
+    """Runs a function of a batch on all replicas, and gives each image's part of its result.
 
-    @cached_property
-    def proposals(self) -> Proposals:
-        boxes, valid, logits = FileProposer(scored=True).propose(self)
-        return Proposals(box_ops.clip(boxes, self.image_size), valid, logits)
+    Images that fill no batch go one to a replica, so a single photo costs no more than itself.
 
-    @cached_property
-    def found(self) -> Found:
-        given, valid = self.inputs["given"], self.regions.valid
-        places = tf.range(tf.shape(valid)[1]) + tf.zeros_like(given["labels"])
-        return Found(self.regions.boxes, given["scores"], given["labels"], places, valid)
+    Args:
+        specs: Of one image's inputs.
+    """
+
+    def __init__(
+        self, function: Callable[[Inputs], Any], specs: Inputs, hardware: Hardware
+    ) -> None:
+        self._function, self._specs, self._hardware = function, specs, hardware
+        self._graph = functools.cache(self._distributed)
+
+    def __call__(self, inputs: Iterable[Inputs]) -> Iterator[Any]:
+        return (result for _, result in self.map((None, one) for one in inputs))
+
+    def map(self, items: Iterable[tuple[Item, Inputs | None]]) -> Iterator[tuple[Item, Any]]:
+        """Each item with the result for its inputs, or None if it has none, in their order."""
+        items, full = iter(items), self._hardware.batch_size * self._hardware.replicas
+        while window := list(itertools.islice(items, 1 if full == 1 else full * _BATCHES_AT_ONCE)):
+            by_shape: dict[Any, list[int]] = {}
+            for place, (_, inputs) in enumerate(window):
+                if inputs is not None:
+                    by_shape.setdefault(tuple(map(np.shape, tf.nest.flatten(inputs))), []).append(
+                        place
+                    )
+            results: dict[int, Any] = {}
+            for places in by_shape.values():
+                while places:
+                    count = full if len(places) >= full else self._hardware.replicas
+                    batch, places = places[:count], places[count:]
+                    outputs = self._run([window[place][1] for place in batch], count)
+                    results.update(zip(batch, outputs, strict=False))
+            yield from ((item, results.get(place)) for place, (item, _) in enumerate(window))
+
+    def _run(self, inputs: list[Any], count: int) -> list[Any]:
+        inputs += inputs[-1:] * (count - len(inputs))
+        batch = tf.nest.map_structure(lambda *arrays: np.stack(arrays), *inputs)
+        with explained_failures("choose_hardware.batch_size"):
+            outputs = self._graph(count // self._hardware.replicas)(batch)
+            flat = [None if x is None else x.numpy() for x in tf.nest.flatten(outputs)]
+        rows = ([None if x is None else x[row] for x in flat] for row in range(count))
+        return [tf.nest.pack_sequence_as(outputs, row) for row in rows]
+
+    def _distributed(self, share: int) -> Callable[[Inputs], Any]:
+        strategy, replicas = self._hardware.strategy, self._hardware.replicas
+        local = trace(self._function, self._specs, share, self._hardware.xla)
+        if replicas == 1:
+            return local
+
+        def run(batch: Inputs) -> Any:
+            def own(context: Any) -> Inputs:
+                start = context.replica_id_in_sync_group * share
+                return tf.nest.map_structure(lambda x: x[start : start + share], batch)
+
+            results = strategy.run(
+                local, [strategy.experimental_distribute_values_from_function(own)]
+            )
+            return tf.nest.map_structure(gather, results)
+
+        def gather(value: Any) -> tf.Tensor | None:
+            """Workers can exchange neither booleans nor empty tensors."""
+            first = strategy.experimental_local_results(value)[0]
+            if first is None or 0 in first.shape.as_list():
+                return first if first is None else tf.concat([first] * replicas, axis=0)
+            if first.dtype == tf.bool:
+                return strategy.gather(strategy.run(tf.cast, [value, tf.int32]), axis=0) > 0
+            return strategy.gather(value, axis=0)
+
+        return trace(run, self._specs, share * replicas)
 
 
-class Rescoring(Linking):
-    """As `Linking`, with each score corrected by the head and the contexts."""
+def unpad(
+    padded: PaddedDetections, categories: Sequence[Category], items: Sequence[str] = ()
+) -> Detections:
+    """The record of one image's detections, which come as NumPy arrays."""
+    kept = PaddedDetections(*(values[: int(padded.valid.sum())] for values in padded))
+    classes = [categories[label] for label in kept.labels]
+    return Detections(
+        boxes=kept.boxes,
+        scores=kept.scores,
+        category_ids=[category.id for category in classes],
+        names=[category.name for category in classes],
+        attached_to=kept.owners,
+        attachment_scores=kept.owner_scores,
+        p_lacks=dict(zip(items, kept.p_lacks.T, strict=False)),
+        verdicts=dict(zip(items, kept.verdicts.T, strict=False)),
+    )
 
-    @cached_property
-    def found(self) -> Found:
-        found = super().found
-        return found._replace(scores=class_scores(self.predictions, found))
 
-
-class Pass:
-    """Runs one kind of scene, and on request gathers the evidence for its scores."""
-
-    def __init__(self, detector: Detector, kind: type[Scene], explain: bool) -> None:
-        def run(inputs: Mapping[str, Any], original: tf.Tensor, threshold: tf.Tensor) -> Any:
-            scene = kind(detector, inputs)
-            outputs = detector.outputs_of(scene, original, threshold)
-            return outputs, gather_evidence(scene) if explain else None
-
-        size = tf.TensorSpec([1, 2], tf.int32)
-        inputs = {"image": tf.TensorSpec([1, None, None, 3], tf.uint8), "image_size": size}
-        if kind is not Scene or detector.takes_boxes:
-            count = detector.proposer.count if kind is Scene else None
-            inputs["given"] = {
-                name: tf.TensorSpec([1, count, *x.shape[2:]], x.dtype)
-                for name, x in nothing_given(1).items()
-            }
-        self._run = traced(run, [inputs, size, tf.TensorSpec([])])
-
-    def __call__(
-        self, image: Placed, threshold: float, given: Mapping[str, NDArray[Any]] | None = None
-    ) -> tuple[Outputs, Evidence | None]:
-        """Takes and gives NumPy arrays without the batch axis."""
-        size, original = np.array([[image.size], [image.original]], np.int32)
-        inputs: dict[str, Any] = {"image": image.canvas[None], "image_size": size}
-        if given is not None:
-            inputs["given"] = {name: x[None] for name, x in given.items()}
-        results = self._run(inputs, original, np.float32(threshold))
-        return tf.nest.map_structure(lambda x: None if x is None else x.numpy()[0], results)
+def warn_if_full(padded: PaddedDetections, threshold: float, image: object) -> None:
+    """Says so where the limit on detections may have cut one that reaches the threshold."""
+    if padded.valid[-1] and padded.scores[-1] >= threshold:
+        logger.warning(
+            "%s fills the model's limit of %d detections, so objects may be missing. Use --tile"
+            " in predict, or --max_detections in evaluate.",
+            *(image, len(padded.valid)),
+        )

@@ -1,17 +1,18 @@
 """Finding small objects in a large image, tile by tile. Windows are (x1, y1, x2, y2) in pixels."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import product
 
 import numpy as np
+import tensorflow as tf
 from numpy.typing import NDArray
 
 from ctx_tf.data.dataset import Proposed
 from ctx_tf.errors import UserError
 from ctx_tf.inference.external.detections import MAX_ROWS
-from ctx_tf.models.detector import Outputs
 from ctx_tf.ops.nms import nms
+from ctx_tf.structures.tensors import PaddedDetections
 
 MAX_TILES = 1000
 OVERLAP = 0.25
@@ -49,22 +50,24 @@ def _starts(length: int, tile: int) -> list[int]:
 
 
 def detect_in_tiles(
-    pixels: NDArray[np.uint8], tile: int, detect: Callable[[NDArray[np.uint8]], Outputs]
+    pixels: NDArray[np.uint8],
+    tile: int,
+    detect: Callable[[Iterable[NDArray[np.uint8]]], Iterable[PaddedDetections]],
 ) -> Proposed:
     """The best MAX_ROWS detections of all windows, after class-wise NMS."""
     height, width = pixels.shape[:2]
     rows = np.zeros((0, 6), np.float32)  # Box, score and label.
-    for window in windows(height, width, tile):
-        x1, y1, x2, y2 = window
-        found = detect(pixels[y1:y2, x1:x2])
-        boxes = found.boxes + np.array([x1, y1, x1, y1])
-        new = np.column_stack([boxes, found.scores, found.labels])[: found.count]
+    cuts = list(windows(height, width, tile))
+    crops = (pixels[y1:y2, x1:x2] for x1, y1, x2, y2 in cuts)
+    for window, found in zip(cuts, detect(crops), strict=True):
+        boxes = found.boxes + np.tile(window[:2], 2)
+        new = np.column_stack([boxes, found.scores, found.labels])[found.valid]
         rows = np.vstack(
             [rows, new[~_are_cut(new[:, :4], window, height, width)]], dtype=np.float32
         )
         rows = rows[np.argsort(-rows[:, 4], kind="stable")[:_MOST_CANDIDATES]]
     boxes, scores, labels = rows[:, :4], rows[:, 4], rows[:, 5].astype(np.int32)
-    valid = np.ones((1, len(rows)), bool)
+    valid = tf.ones([1, len(rows)], tf.bool)
     places, real = nms(boxes[None], scores[None], valid, _SAME_OBJECT_IOU, MAX_ROWS, labels[None])
     kept = places.numpy()[real.numpy()]
     return Proposed(boxes[kept], labels[kept], scores[kept])

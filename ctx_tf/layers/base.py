@@ -1,59 +1,79 @@
 """The base of every layer and model part: its constructor's arguments are its config."""
 
+import contextlib
 import inspect
-from collections.abc import Mapping, Sequence
-from typing import Any, Self, TypeVar
+import random
+import re
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
 
-import gin
 import keras
 
-from ctx_tf.errors import UserError
+from ctx_tf.settings import is_ours
 
-_CLASSES: dict[str, type["Configured"]] = {}
-
-SomeConfigured = TypeVar("SomeConfigured", bound="Configured")
+Label = tuple[str | None, Hashable]
+"""What one input or output of a layer stands for: its class, if it has one, and its role."""
 
 
 class Configured:
-    """A class that keeps each constructor argument in an attribute of the same name."""
+    """A Keras object that is saved and rebuilt from the arguments that it was made with."""
+
+    _arguments: inspect.BoundArguments
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if _CLASSES.setdefault(cls.__name__, cls) is cls:  # gin makes subclasses of the same name.
-            keras.saving.register_keras_serializable("ctx_tf")(cls)
+        if not _is_gin(cls):
+            keras.saving.register_keras_serializable("ctx_tf" if is_ours(cls) else "Custom")(cls)
 
-    def settings(self) -> dict[str, Any]:
-        """The constructor's arguments as JSON values."""
-        return {name: describe(getattr(self, name)) for name in _setting_names(type(self))}
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        self = super().__new__(cls)
+        arguments = inspect.signature(cls.__init__).bind_partial(None, *args, **kwargs)
+        arguments.apply_defaults()
+        object.__setattr__(self, "_arguments", arguments)
+        return self
 
     def get_config(self) -> dict[str, Any]:
-        layer: Any = self
-        return {**self.settings(), "name": layer.name, "dtype": layer.dtype_policy.name}
+        config, parameters = {}, self._arguments.signature.parameters
+        for name, value in list(self._arguments.arguments.items())[1:]:
+            if parameters[name].kind is inspect.Parameter.VAR_KEYWORD:
+                config |= value
+            elif parameters[name].kind is not inspect.Parameter.VAR_POSITIONAL:
+                config[name] = value
+        return config
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        return cls(**revive(config))
+        return cls(**keras.saving.deserialize_keras_object(config))
+
+    def configure(self, **settings: Any) -> None:
+        """Changes settings that no weight depends on, both now and for saving."""
+        self._arguments.arguments.update(settings)
+        for name, value in settings.items():
+            setattr(self, name, value)
 
 
-def _setting_names(cls: type[Configured]) -> list[str]:
-    parameters = inspect.signature(cls.__init__).parameters
-    return [name for name in parameters if name not in ("self", "kwargs")]
-
-
-def configurable(cls: type[SomeConfigured]) -> type[SomeConfigured]:
-    """Lets gin files name the class and bind its settings, and nothing else.
-
-    The class itself is unchanged, so loading a model never depends on the gin config in force.
-    """
-    gin.register(cls, allowlist=_setting_names(cls))
-    return cls
+def _is_gin(cls: type) -> bool:
+    """gin makes a subclass of the same name, with a metaclass of its own."""
+    base = cls.__bases__[0]
+    return cls.__name__ == base.__name__ and type(cls) is not type(base)
 
 
 class Part(Configured, keras.layers.Layer):
-    """A layer that casts its own inputs, since boxes must stay float32 under mixed precision."""
+    """A layer of the detector. It casts its own inputs, since boxes must stay float32.
 
-    def __init__(self, name: str, **kwargs: Any) -> None:
-        super().__init__(name=name, autocast=False, **kwargs)
+    Attributes:
+        default_name: Its name in `Stage.learns`. By default the class's, in snake case.
+    """
+
+    default_name = ""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**{"name": self.usual_name(), **kwargs}, autocast=False)
+
+    @classmethod
+    def usual_name(cls) -> str:
+        return cls.default_name or _snake_case(cls.__name__)
 
     def build(self, *shapes: Any) -> None:
         """Sublayers make their weights when they are first called."""
@@ -62,10 +82,26 @@ class Part(Configured, keras.layers.Layer):
         """Loads the weights that training starts from, if the part has any."""
 
 
+@contextlib.contextmanager
+def building(dtype_policy: str = "float32", seed: int = 0) -> Iterator[None]:
+    """Layers made within get this policy and seeded weights. The host's own settings return."""
+    policy, state = keras.config.dtype_policy(), random.getstate()
+    keras.config.set_dtype_policy(dtype_policy)
+    random.seed(seed)  # Keras's initializers draw their seeds from it.
+    try:
+        yield
+    finally:
+        keras.config.set_dtype_policy(policy)
+        random.setstate(state)
+
+
 def describe(value: Any) -> Any:
-    """A JSON value from which `revive` makes `value` again."""
+    """A JSON value that is the same for parts that have the same settings."""
     if isinstance(value, Configured):
-        return {"class": type(value).__name__, "settings": value.settings()}
+        name = keras.saving.get_registered_name(type(value)).removeprefix("ctx_tf>")
+        return {"class": name, "settings": describe(value.get_config())}
+    if isinstance(value, keras.layers.Layer):
+        return type(value).__name__  # Its settings are those of the part that made it.
     if isinstance(value, Mapping):
         return {key: describe(item) for key, item in value.items()}
     if isinstance(value, Sequence) and not isinstance(value, str):
@@ -73,38 +109,71 @@ def describe(value: Any) -> Any:
     return value
 
 
-def revive(value: Any) -> Any:
-    """Builds what `describe` described. Only this package's classes can be named."""
-    if isinstance(value, list):
-        return [revive(item) for item in value]
-    if not isinstance(value, dict):
-        return value
-    if value.keys() != {"class", "settings"}:
-        return {key: revive(item) for key, item in value.items()}
-    if value["class"] not in _CLASSES:
-        raise UserError(f"The model has a part that this release lacks: {value['class']!r}.")
-    return _CLASSES[value["class"]](**revive(value["settings"]))
+def named_layers(layer: keras.layers.Layer, path: str = "") -> Iterator[tuple[str, keras.Layer]]:
+    """The layer and those within it, under paths of names that end in a slash."""
+    yield path, layer
+    children = [(child.name, _snake_case(type(child).__name__)) for child in layer._layers]
+    for name, child in zip(_stable(children), layer._layers, strict=True):
+        yield from named_layers(child, f"{path}{name}/")
 
 
 def named_weights(layer: keras.layers.Layer) -> dict[str, keras.Variable]:
-    """All weights, under paths of layer names that do not depend on how they came to be built."""
-    held = [value for key, value in vars(layer).items() if not key.startswith("_")]
-    children = [item for item in keras.tree.flatten(held) if isinstance(item, keras.layers.Layer)]
-    named = {
-        f"{child.name}/{path}": weight
-        for child in children
-        for path, weight in named_weights(child).items()
-    }
-    theirs = set(map(id, named.values()))
-    return named | {weight.name: weight for weight in layer.weights if id(weight) not in theirs}
+    """All weights, under paths that do not depend on what else the process has built."""
+    paths = {}
+    for path, child in reversed(list(named_layers(layer))):
+        own = [weight for weight in child.weights if id(weight) not in paths]
+        for name, weight in zip(_stable([(w.name, "variable") for w in own]), own, strict=True):
+            paths[id(weight)] = path + name
+    return {paths[id(weight)]: weight for weight in layer.weights}
 
 
-def output_layer(units: int, name: str, deviation: float = 0.0, bias: float = 0.0) -> keras.Layer:
-    """A linear layer that stays float32 under mixed precision, and by default starts at zero."""
-    return keras.layers.Dense(
-        units,
+def _stable(names: Sequence[tuple[str, str]]) -> list[str]:
+    """Takes (name, the stem of Keras's automatic names), and numbers those names afresh."""
+    stems = [stem if re.fullmatch(rf"{stem}_\d+", name) else name for name, stem in names]
+    return [f"{s}_{n}" if (n := stems[:i].count(s)) else s for i, s in enumerate(stems)]
+
+
+@dataclass(frozen=True)
+class Labels:
+    inputs: Sequence[Label] | None
+    outputs: Sequence[Label] | None
+
+
+def label(
+    layer: keras.layers.Dense,
+    *,
+    inputs: Sequence[Label] | None = None,
+    outputs: Sequence[Label] | None = None,
+) -> keras.layers.Dense:
+    """Says what a linear layer's rows and columns mean, so that `--init_from` matches them up."""
+    earlier = getattr(layer, "labels", Labels(None, None))
+    layer.labels = Labels(inputs or earlier.inputs, outputs or earlier.outputs)
+    return layer
+
+
+def per_class(classes: Sequence[str | None], count: int = 1) -> list[Label]:
+    """The labels of `count` values for each class in turn. None stands for no class."""
+    return [(name, place) for name in classes for place in range(count)]
+
+
+def output_layer(
+    outputs: int | Sequence[Label], name: str, deviation: float = 0.0, bias: float = 0.0
+) -> keras.layers.Dense:
+    """A linear layer that stays float32 under mixed precision, and by default starts at zero.
+
+    Args:
+        outputs: Their number or, where they go by class, their labels.
+    """
+    layer = keras.layers.Dense(
+        outputs if isinstance(outputs, int) else len(outputs),
         kernel_initializer=keras.initializers.RandomNormal(stddev=deviation),
         bias_initializer=keras.initializers.Constant(bias),
         dtype="float32",
         name=name,
     )
+    return layer if isinstance(outputs, int) else label(layer, outputs=outputs)
+
+
+def _snake_case(name: str) -> str:
+    """As Keras spells a class in automatic names."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=.)(?=[A-Z][a-z])", "_", name).lower()

@@ -18,7 +18,7 @@ class FrozenNormConv(Part):
     def __init__(
         self, filters: int, size: int, stride: int = 1, start_scale: float = 1.0, **kwargs: Any
     ) -> None:
-        super().__init__(**{"name": "conv", **kwargs})
+        super().__init__(**kwargs)
         self.filters, self.size, self.stride, self.start_scale = filters, size, stride, start_scale
         self._folded = False
 

@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from ctx_tf.layers.base import Part
 from ctx_tf.ops.boxes import MIN_SIDE
+from ctx_tf.settings import Count, Positive, Share
 
 PAPER_SIGMA = 0.001**0.5
 _NEVER = -1e9
@@ -37,14 +38,14 @@ class Heatmaps(Part):
 
     def __init__(
         self,
-        sigma: float = PAPER_SIGMA,
-        threshold: float | None = 0.1,
+        sigma: Positive = PAPER_SIGMA,
+        threshold: Share | None = 0.1,
         floor: float = -50.0,
         gain: float = 100.0,
-        size: int = 3,
+        size: Count = 3,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**{"name": "heatmaps", "dtype": "float32", **kwargs})
+        super().__init__(**{"dtype": "float32", **kwargs})
         self.sigma, self.threshold, self.floor, self.gain = sigma, threshold, floor, gain
         self.size = size
 

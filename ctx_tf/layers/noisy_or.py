@@ -28,7 +28,7 @@ class NoisyOr(Part):
     """
 
     def __init__(self, classes: int, regions: int, **kwargs: Any) -> None:
-        super().__init__(**{"name": "noisy_or", **kwargs})
+        super().__init__(**kwargs)
         self.classes, self.regions = classes, regions
         self.classifier = output_layer(classes, "classifier", bias=-math.log(regions) - 2)
 

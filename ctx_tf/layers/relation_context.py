@@ -1,15 +1,18 @@
 """The relation head of section 5.2. B images, N boxes, T context regions, F features."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import keras
+import scipy.cluster.vq
 import tensorflow as tf
 
 from ctx_tf.errors import UserError
 from ctx_tf.layers.base import Part
 from ctx_tf.ops import relations
 from ctx_tf.ops.tensors import count_true, in_xla, shape_list
+from ctx_tf.settings import Count
 
 PAPER_OVERLAPS = (0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
 
@@ -21,7 +24,8 @@ class RelationContext(Part):
     computed once as a table, then gathered and added: the result is exact.
 
     Args:
-        clusters: The number of layout relations. Assign their k-means `centres` before training.
+        clusters: The number of layout relations. Their centres start spread over the usual layouts,
+            and `adapt` fits them to your boxes.
         overlaps: The rising IoU thresholds of the overlap relations.
         relation_width: d1.
         width: d2. None gives the Linear ablation, which adds the phi(c, b) and stops there.
@@ -30,33 +34,51 @@ class RelationContext(Part):
         shared_term: Add W_0 f(c) to every relation, and start each W_k at zero.
     """
 
+    default_name = "relations"
+
     def __init__(
         self,
-        clusters: int = 48,
+        clusters: Count = 48,
         overlaps: Sequence[float] = PAPER_OVERLAPS,
-        relation_width: int = 40,
-        width: int | None = 2048,
+        relation_width: Count = 40,
+        width: Count | None = 2048,
         activation: str = "tanh",
         mean: bool = False,
         shared_term: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**{"name": "relations", "dtype": "float32", **kwargs})
+        super().__init__(**{"dtype": "float32", **kwargs})
         if clusters < 1 or list(overlaps) != sorted(overlaps):
             raise UserError("RelationContext needs at least one cluster, and rising overlaps.")
         self.clusters, self.overlaps = clusters, tuple(overlaps)
         self.relation_width, self.width, self.activation = relation_width, width, activation
         self.mean, self.shared_term = mean, shared_term
+        spread = keras.initializers.RandomNormal(stddev=1.0, seed=0)
+        self.centres = self.add_weight(
+            (clusters, 4), spread, name="centres", trainable=False, autocast=False
+        )
+
+    def adapt(self, boxes: Any, regions: Any, seed: int = 0) -> None:
+        """Fits the centres by k-means to each box [B, N, 4] as seen from each region [B, T, 4]."""
+        layouts = relations.layout(tf.cast(boxes, tf.float32), tf.cast(regions, tf.float32))
+        layouts = layouts.numpy().reshape(-1, 4)
+        if len(layouts) < self.clusters:
+            raise UserError(f"{self.clusters} clusters need as many pairs, not {len(layouts)}.")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # A cluster that ends up empty does no harm.
+            centres, _ = scipy.cluster.vq.kmeans2(
+                layouts, self.clusters, 20, minit="points", rng=seed
+            )
+        self.centres.assign(centres)
 
     def build(self, boxes_shape: Any, regions_shape: Any, features_shape: Any) -> None:  # type: ignore[override]
-        def weight(name: str, shape: tuple[int, ...], start: Any, **kwargs: Any) -> keras.Variable:
-            return self.add_weight(shape, start, name=name, autocast=False, **kwargs)
+        def weight(name: str, shape: tuple[int, ...], start: Any) -> keras.Variable:
+            return self.add_weight(shape, start, name=name, autocast=False)
 
         def random(inputs: int) -> keras.Initializer:
             return keras.initializers.RandomNormal(stddev=inputs**-0.5)
 
         features, d1 = features_shape[-1], self.relation_width
-        self.centres = weight("centres", (self.clusters, 4), "zeros", trainable=False)
         count = self.clusters + len(self.overlaps)
         start = "zeros" if self.shared_term else random(features)
         self.kernels = weight("kernels", (features, count * d1), start)

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from ctx_tf.layers.base import Part
 from ctx_tf.ops.pooling import crop_and_resize_max
+from ctx_tf.settings import Count
 
 
 class RoiPool(Part):
@@ -19,9 +20,9 @@ class RoiPool(Part):
     """
 
     def __init__(
-        self, strides: Sequence[int], size: int = 7, samples: int = 2, **kwargs: Any
+        self, strides: Sequence[Count], size: Count = 7, samples: Count = 2, **kwargs: Any
     ) -> None:
-        super().__init__(**{"name": "roi_pool", **kwargs})
+        super().__init__(**kwargs)
         self.strides, self.size, self.samples = tuple(strides), size, samples
 
     def call(self, levels: Sequence[tf.Tensor], boxes: tf.Tensor) -> tf.Tensor:

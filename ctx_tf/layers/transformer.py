@@ -45,7 +45,7 @@ class Attention(Part):
     """Multi-head attention. Layers are named as in `transformers`' checkpoints."""
 
     def __init__(self, width: int, heads: int, **kwargs: Any) -> None:
-        super().__init__(**{"name": "attention", **kwargs})
+        super().__init__(**kwargs)
         self.width, self.heads = width, heads
         self.projections = [keras.layers.Dense(width, name=f"{n}_proj") for n in "qkv"]
         self.out = keras.layers.Dense(width, name="out_proj")
@@ -70,7 +70,7 @@ class TransformerLayer(Part):
     """Self-attention, attention to the encoder's output if `decodes`, then two fc layers."""
 
     def __init__(self, width: int, heads: int, hidden: int, decodes: bool, **kwargs: Any) -> None:
-        super().__init__(**{"name": "layer", **kwargs})
+        super().__init__(**kwargs)
         self.width, self.heads, self.hidden, self.decodes = width, heads, hidden, decodes
         names = ["self_attn", "encoder_attn"] if decodes else ["self_attn"]
         self.attentions = [Attention(width, heads, name=name) for name in names]

@@ -1,59 +1,46 @@
-"""The detector: its parts, and its outputs for a batch of canvases. B images, D detections."""
+"""The detector: its parts, and the forward pass through them. B images."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from functools import partial
+from typing import Any, NoReturn, TypeVar
 
 import keras
 import tensorflow as tf
 
 from ctx_tf.data.canvas import CANVAS_MULTIPLE, Canvases
+from ctx_tf.data.inputs import image_inputs_in_graph
 from ctx_tf.errors import UserError
 from ctx_tf.layers import RoiPool
-from ctx_tf.layers.base import Configured, Part, configurable
+from ctx_tf.layers.base import Configured, Part, label, per_class
 from ctx_tf.models.contexts.base import Context
-from ctx_tf.models.heads.box_head import BoxCoder, BoxHead, Classifier
+from ctx_tf.models.forward_pass import BaseDetector, ForwardPass
+from ctx_tf.models.heads.box_head import BoxCoder, Classifier, Head
 from ctx_tf.models.heads.selection import Selection
-from ctx_tf.models.proposals.base import Proposer, nothing_given
-from ctx_tf.models.scene import Scene
-from ctx_tf.models.trunks.resnet import Trunk
+from ctx_tf.models.proposals.base import Proposer
+from ctx_tf.models.trunks.base import Trunk
 from ctx_tf.ops import boxes as box_ops
+from ctx_tf.ops.matching import Truth
+from ctx_tf.ops.tensors import shape_list
+from ctx_tf.settings import Count, Share, configurable
+from ctx_tf.structures.tensors import ContextOutput, HeadOutputs, PaddedDetections, Regions
 
-DEFAULT_THRESHOLD = 0.5
+BASE_PARTS = ("trunk", "neck", "proposer", "head", "first_pass")
 
 SomeContext = TypeVar("SomeContext", bound=Context)
 
 
-class Outputs(NamedTuple):
-    """Detections in falling order of score. Padding is zero, and -1 in `owners`."""
-
-    boxes: tf.Tensor
-    """[B, D, 4] in the pixels of the original images."""
-    scores: tf.Tensor
-    labels: tf.Tensor
-    """[B, D] class indices from 0."""
-    owners: tf.Tensor
-    """[B, D] index of the detection that wears or holds each one, or -1."""
-    owner_scores: tf.Tensor
-    count: tf.Tensor
-    """[B] the number of real detections."""
-
-
-class Piece(NamedTuple):
-    """A step of the pass whose result can be cached while its parts are frozen."""
-
-    inputs: tuple[str, ...]
-    parts: tuple[str, ...]
-
-
 @configurable
 class Detector(Configured, keras.Model):
-    """Faster R-CNN with any set of contexts.
+    """Faster R-CNN with any set of contexts, as a Keras model.
 
     Args:
-        classes: The class names. Training takes them from the data.
+        classes: The class names. Training takes these, the next three and `threshold` from the
+            data.
         person: The class that owns add-ons, if there is one.
         add_ons: The classes that it can own.
+        absence_classes: Pairs of an item and the add-on that marks its absence.
         canvases: The (height, width) shapes that images are fitted to.
+        threshold: The operating score threshold.
     """
 
     def __init__(
@@ -62,105 +49,181 @@ class Detector(Configured, keras.Model):
         trunk: Trunk,
         neck: keras.Layer | None,
         proposer: Proposer,
-        head: BoxHead,
+        head: Head,
         coder: BoxCoder,
         selection: Selection,
         contexts: Sequence[Context] = (),
         person: str | None = None,
         add_ons: Sequence[str] = (),
-        canvases: Sequence[Sequence[int]] = Canvases().shapes,
+        canvases: Sequence[Sequence[Count]] = Canvases().shapes,
+        absence_classes: Sequence[Sequence[str]] = (),
+        threshold: Share = 0.5,
         **kwargs: Any,
     ) -> None:
         super().__init__(**{"name": "detector", **kwargs}, autocast=False)
-        self.classes, self.person, self.add_ons = tuple(classes), person, tuple(add_ons)
+        if len({context.name for context in contexts}) < len(contexts):
+            raise UserError("Detector.contexts lists the same kind of context twice.")
+        self.classes, self.threshold = tuple(classes), threshold
         self.canvases = Canvases(canvases).shapes  # type: ignore[arg-type]
         self.trunk, self.neck, self.proposer, self.head = trunk, neck, proposer, head
         self.coder, self.selection, self.contexts = coder, selection, list(contexts)
-        if len({context.name for context in contexts}) < len(contexts):
-            raise UserError("Detector.contexts lists the same kind of context twice.")
         self.pool = RoiPool(trunk.strides, head.pool_size)
-        self.first_pass = Classifier(len(classes), coder.per_class, 0.01, name="first_pass")
-        self.final = Classifier(len(classes), coder.per_class, name="final")
+        self.first_pass = Classifier(classes, coder.per_class, 0.01, name="first_pass")
+        self.final = Classifier(classes, coder.per_class, name="final")
+        self.base = BaseDetector(
+            *(tuple(classes), person, tuple(add_ons), dict(absence_classes)),  # type: ignore[arg-type]
+            *(Canvases(canvases).shapes, proposer.count, trunk, self.pool, head, coder),  # type: ignore[arg-type]
+        )
         for part in proposer, *contexts:
-            part.attach(self)
+            part.attach(self.base)
+        self.supports_jit = False  # XLA cannot resize with antialiasing, as `call` may.
+
+    def forward(self, inputs: Mapping[str, Any], true_boxes: bool = False) -> ForwardPass:
+        """States the pass. `ForwardPass` lists the inputs, and runs each step when it is read.
+
+        Args:
+            true_boxes: Score the boxes of the input "truth" besides the proposals.
+        """
+        x = ForwardPass(self.base, inputs)
+        x.step("features", lambda: self.trunk(x.image), ["trunk"], cached=True)
+        x.step("pyramid", lambda: self.neck(x.features) if self.neck else x.features, ["neck"])
+        x.step("proposals", lambda: self.proposer.propose(x), ["proposer"], self.proposer.cached)
+        x.step("regions", lambda: self._regions(x, true_boxes), ["head"], cached=True)
+        x.step("first_pass", lambda: self._first_pass(x.regions), ["first_pass"])
+        for context in self.contexts:
+            parts = [*BASE_PARTS, *context.extractor_parts()]
+            x.step(context.name, partial(context.extract_features, x), parts, cached=True)
+        x.step("context_outputs", lambda: {context.name: context(x) for context in self.contexts})
+        x.step("head_outputs", lambda: self.correct(x, x.context_outputs))
+        x.step("selected", lambda: self._select(x))
+        x.step("linked", lambda: self._link(x))
+        x.step("detections", lambda: self._in_original_pixels(x))
+        x.step("original_size", lambda: x.image_size)
+        x.step("threshold", lambda: tf.fill(tf.shape(x.image_size)[:1], float(self.threshold)))
+        return x
+
+    def call(self, inputs: Any, training: bool = False) -> PaddedDetections:
+        """Detects objects in images [B, H, W, 3] of any size, with RGB values from 0 to 255.
+
+        Args:
+            inputs: The images, or a dict of `ForwardPass`'s inputs.
+            training: Switches dropout on.
+        """
+        if not isinstance(inputs, Mapping):
+            images = tf.saturate_cast(inputs, tf.uint8)
+            inputs = image_inputs_in_graph(images, Canvases(self.canvases))
+        if training:
+            seeds = tf.random.uniform(shape_list(inputs["image_size"]), 0, 2**28, tf.int32)
+            inputs = {"seeds": seeds, **inputs}
+        return self.forward(inputs).detections
+
+    def _regions(self, x: ForwardPass, true_boxes: bool) -> Regions:
+        boxes, valid, logits = x.proposals
+        proposed = valid
+        if true_boxes:
+            if logits is not None:
+                raise UserError("True boxes cannot be added to another detector's scored boxes.")
+            boxes = tf.concat([boxes, x.truth.boxes], axis=1)
+            proposed = tf.concat([valid, tf.zeros_like(x.truth.valid)], axis=1)
+            valid = tf.concat([valid, x.truth.valid], axis=1)
+        features = x.box_features(tf.concat([boxes, box_ops.whole(x.image_size)], axis=1))
+        return Regions(boxes, valid, proposed, features[:, :-1], features[:, -1:], logits)
+
+    def _first_pass(self, regions: Regions) -> HeadOutputs:
+        """The proposer's scores if it is a detector, or else our own."""
+        own = self.first_pass(regions.features)
+        if regions.logits is None:
+            return own
+        return HeadOutputs(regions.logits, tf.zeros_like(own.deltas))
+
+    def correct(self, x: ForwardPass, contexts: Mapping[str, ContextOutput]) -> HeadOutputs:
+        """The first pass plus a linear correction from fc7 and the contexts' features.
+
+        That equals one classifier over the joined features which starts from the first pass.
+        """
+        joined = [c.features for c in contexts.values() if c.features is not None]
+        correction = self.final(tf.concat([x.regions.features, *joined], axis=-1))
+        moves = 1.0 if x.regions.logits is None else 0.0  # Another detector keeps its boxes.
+        offsets = sum(c.logits for c in contexts.values() if c.logits is not None)
+        return HeadOutputs(
+            x.first_pass.logits + correction.logits + offsets,
+            x.first_pass.deltas + correction.deltas * moves,
+        )
+
+    def _select(self, x: ForwardPass) -> PaddedDetections:
+        return self.selection.select(x.regions, x.head_outputs, self.coder, x.image_size)
+
+    def _link(self, x: ForwardPass) -> PaddedDetections:
+        detections = x.selected
+        for context in self.contexts:
+            detections = context.link(x, detections)
+        return detections
+
+    @staticmethod
+    def _in_original_pixels(x: ForwardPass) -> PaddedDetections:
+        boxes = box_ops.rescale(x.linked.boxes, x.image_size, x.original_size)
+        return x.linked._replace(boxes=boxes)
 
     def build(self, *shapes: Any) -> None:
-        """The parts make their weights when they are first called."""
-
-    def make_weights(self) -> None:
         """Runs one small pass, which has every part make its weights."""
-        side = 2 * CANVAS_MULTIPLE
-        size = tf.constant([[side, side]])
-        given = nothing_given(self.proposer.count) if self.takes_boxes else None
-        self(tf.zeros([1, side, side, 3], tf.uint8), size, size, given=given)
+        with tf.init_scope():
+            x = self.forward(self.sample_inputs())
+            _ = x.detections
+        joined = per_class([None], x.regions.features.shape[-1])
+        for context in self.contexts:
+            if (features := x.context_outputs[context.name].features) is not None:
+                labels = context.feature_labels(features.shape[-1])
+                joined += [(name, (context.name, role)) for name, role in labels]
+        for layer in self.final.scores, self.final.boxes:
+            label(layer, inputs=joined)
+
+    def get_build_config(self) -> dict[str, Any]:
+        return {"input_shape": None}
+
+    def build_from_config(self, config: Mapping[str, Any]) -> None:
+        self.build()
+
+    def sample_inputs(self) -> dict[str, Any]:
+        """One small image of noise, with two boxes wherever an input has any."""
+        side, count = 2 * CANVAS_MULTIPLE, self.proposer.count if self.takes_boxes else 2
+        noise = tf.random.stateless_uniform([1, side, side, 3], [0, 0], 0, 256, tf.int32)
+        boxes = tf.constant([[[6.0, 12, 38, 58], [14, 13, 26, 22]]])
+        boxes, valid = tf.tile(boxes, [1, count, 1])[:, :count], tf.range(count)[None] < 2
+        labels, scores = tf.zeros([1, count], tf.int32), tf.fill([1, count], 0.9)
+        truth = Truth(boxes, labels, valid, tf.zeros_like(valid), labels - 1)
+        return {
+            "image": tf.cast(noise, tf.uint8),
+            "image_size": tf.constant([[side, side]]),
+            "original_size": tf.constant([[side, side]]),
+            "external_boxes": {"boxes": boxes, "valid": valid, "labels": labels, "scores": scores},
+            "truth": tf.nest.map_structure(lambda x: x[:, :2], truth),
+        }
+
+    def fit(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UserError('A Detector learns in stages, so train it with ctx_tf.train("DATASET").')
+
+    def parts(self) -> Mapping[str, keras.Layer]:
+        """Every layer that has weights, under the name by which stages train it."""
+        own = {name: getattr(self, name) for name in (*BASE_PARTS, "final")}
+        parts = {name: part for name, part in own.items() if part is not None}
+        for context in self.contexts:
+            parts |= context.parts()
+        return parts
 
     def load_pretrained(self) -> None:
         for part in self.parts().values():
             if isinstance(part, Part):
                 part.load_pretrained()
 
-    def call(
-        self,
-        images: tf.Tensor,
-        image_size: tf.Tensor,
-        original_size: tf.Tensor,
-        threshold: tf.Tensor | float = DEFAULT_THRESHOLD,
-        given: Mapping[str, tf.Tensor] | None = None,
-    ) -> Outputs:
-        """Detects objects on uint8 canvases [B, H, W, 3].
-
-        Args:
-            image_size: [B, 2] the (height, width) of each image on its canvas.
-            original_size: [B, 2] the same before resizing.
-            threshold: The least score of a person who may be given an object.
-            given: The boxes of a `FileProposer`.
-        """
-        scene = Scene(self, {"image": images, "image_size": image_size, "given": given})
-        return self.outputs_of(scene, original_size, threshold)
-
-    def outputs_of(
-        self, scene: Scene, original_size: tf.Tensor, threshold: tf.Tensor | float
-    ) -> Outputs:
-        found, links = scene.found, scene.links(threshold)
-        boxes = box_ops.rescale(found.boxes, scene.image_size, original_size)
-        count = tf.reduce_sum(tf.cast(found.valid, tf.int32), axis=1)
-        return Outputs(boxes, found.scores, found.labels, links.owners, links.scores, count)
+    def context(self, kind: type[SomeContext]) -> SomeContext:
+        return next(context for context in self.contexts if isinstance(context, kind))
 
     @property
     def takes_boxes(self) -> bool:
         """Whether each image must come with its proposals."""
-        return "given" in self.proposer.reads
+        return self.proposer.takes_boxes
 
     @property
-    def links_objects(self) -> bool:
-        return any(context.links_objects for context in self.contexts)
-
-    def context(self, kind: type[SomeContext]) -> SomeContext:
-        return next(context for context in self.contexts if isinstance(context, kind))
-
-    def region_reads(self) -> tuple[str, ...]:
-        """The pieces that the regions are computed from."""
-        return ("features", "proposals") if self.proposer.reads else ("features",)
-
-    def detection_reads(self) -> list[str]:
-        """The pieces that the final detections are computed from."""
-        return ["regions", *(context.name for context in self.contexts if context.observes)]
-
-    def parts(self) -> Mapping[str, keras.Layer]:
-        """Every layer that has weights, under the name by which stages train it."""
-        own = (self.trunk, self.neck, self.proposer, self.head, self.first_pass, self.final)
-        parts = {part.name: part for part in own if part is not None}
-        for context in self.contexts:
-            parts |= context.parts()
-        return parts
-
-    def pieces(self) -> Mapping[str, Piece]:
-        """The steps that `Scene.piece` computes, each after those that it reads."""
-        pieces = {"features": Piece(("image",), ("trunk",))}
-        if self.proposer.reads:
-            pieces["proposals"] = Piece(self.proposer.reads, ("proposer",))
-        pieces["regions"] = Piece(self.region_reads(), ("neck", "proposer", "head"))
-        for context in self.contexts:
-            if context.observes:
-                pieces[context.name] = Piece(context.observes, ("first_pass", *context.observers))
-        return pieces
+    def items(self) -> tuple[str, ...]:
+        """The add-ons on which each person gets a verdict."""
+        return tuple(item for context in self.contexts for item in context.items)

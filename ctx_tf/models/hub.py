@@ -2,22 +2,28 @@
 
 import contextlib
 import functools
-from pathlib import Path
 
 import huggingface_hub.errors
 import safetensors.numpy
 from numpy.typing import NDArray
 
 from ctx_tf.errors import UserError
+from ctx_tf.files import local_path
 
 WEIGHTS_FILE = "model.safetensors"
+REVISIONS = {
+    "facebook/detr-resnet-50": "1d5f47bd3bdd2c4bbfa585418ffe6da5028b4c0b",
+    "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
+    "timm/vgg16.tv_in1k": "b8d8aa2dd860af9233c8c67385a8097fd6c35d3f",
+}
+"""What our defaults mean where no revision is named, so that one download serves every command."""
 
 
 def read_weights(source: str) -> dict[str, NDArray]:
     """The tensors of a `.safetensors` file, or of the hub model "owner/name[@revision]"."""
     path = source if source.endswith(".safetensors") else _download(source)
     try:
-        return safetensors.numpy.load_file(Path(path).expanduser())
+        return safetensors.numpy.load_file(local_path(path))
     except (OSError, safetensors.SafetensorError) as error:
         raise UserError(f"Cannot read pretrained weights from {path}: {error}") from error
 
@@ -25,7 +31,10 @@ def read_weights(source: str) -> dict[str, NDArray]:
 def _download(source: str) -> str:
     name, _, revision = source.partition("@")
     fetch = functools.partial(
-        huggingface_hub.hf_hub_download, name, WEIGHTS_FILE, revision=revision or None
+        huggingface_hub.hf_hub_download,
+        name,
+        WEIGHTS_FILE,
+        revision=revision or REVISIONS.get(name),
     )
     try:
         with contextlib.suppress(huggingface_hub.errors.LocalEntryNotFoundError):

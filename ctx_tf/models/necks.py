@@ -6,16 +6,19 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from ctx_tf.layers.base import Part, configurable
+from ctx_tf.layers.base import Part
 from ctx_tf.ops.tensors import shape_list
+from ctx_tf.settings import Count, configurable
 
 
 @configurable
 class Fpn(Part):
     """A feature pyramid with one output of `width` channels for each of the trunk's maps."""
 
-    def __init__(self, width: int = 128, **kwargs: Any) -> None:
-        super().__init__(**{"name": "neck", **kwargs})
+    default_name = "neck"
+
+    def __init__(self, width: Count = 128, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
         self.width = width
 
     def build(self, shapes: Sequence[Any]) -> None:  # type: ignore[override]

@@ -2,54 +2,47 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
-import safetensors
-import safetensors.numpy
-from numpy.typing import NDArray
 
 from ctx_tf.data.attachments import Roles
 from ctx_tf.data.dataset import Category
 from ctx_tf.errors import UserError
-from ctx_tf.files import write_atomically
-from ctx_tf.layers.base import describe, named_weights, revive
-from ctx_tf.models import catalogue  # noqa: F401
-from ctx_tf.models.detector import DEFAULT_THRESHOLD, Detector
+from ctx_tf.layers.base import building, named_weights
+from ctx_tf.models.detector import Detector
+from ctx_tf.models.weights_file import Arrays, read_arrays, write_arrays
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MODEL_FILE = "model.safetensors"
 PRETRAINED_DIR = Path(__file__).parents[1] / "pretrained"
 """The model that ships in the package."""
 
-Arrays = dict[str, NDArray]
-
 
 @dataclass
-class Model:
-    """A detector with all that using it takes."""
+class TrainedDetector:
+    """A detector with what it learned of its data."""
 
     detector: Detector
     categories: tuple[Category, ...]
     roles: Roles | None = None
-    threshold: float = DEFAULT_THRESHOLD
-    """The operating score threshold."""
     run: dict[str, Any] = dataclasses.field(default_factory=dict)
     """Training's record of how the model was made, and how far it got."""
 
 
-def save_model(model: Model, model_dir: Path, left_out: Sequence[str] = ()) -> None:
+def save_model(model: TrainedDetector, model_dir: Path, left_out: Sequence[str] = ()) -> None:
     """`left_out` names parts that still have their pretrained weights, which loading fetches."""
+    config = json.loads(json.dumps(keras.saving.serialize_keras_object(model.detector)))
+    _refuse_unregistered(config)
     description = {
         "format_version": FORMAT_VERSION,
-        "detector": describe(model.detector),
+        "detector": config,
         "categories": [dataclasses.asdict(category) for category in model.categories],
         "roles": model.roles and dataclasses.asdict(model.roles),
-        "threshold": model.threshold,
         "run": model.run,
         "left_out": list(left_out),
     }
@@ -58,39 +51,70 @@ def save_model(model: Model, model_dir: Path, left_out: Sequence[str] = ()) -> N
 
 
 def read_model(model_dir: Path) -> tuple[Arrays, dict[str, Any]]:
-    """The weights and the description, without building anything."""
+    """The weights and the description in today's format, without building anything."""
     if not (model_dir / MODEL_FILE).is_file():
         raise UserError(f"{model_dir} is not a model folder: it has no {MODEL_FILE}.")
     arrays, description = read_arrays(model_dir / MODEL_FILE)
-    if (version := description.get("format_version")) != FORMAT_VERSION:
+    version = description.get("format_version")
+    if version == 1:
+        description["detector"]["settings"]["threshold"] = description.pop("threshold")
+        description = {"left_out": [], **description, "detector": _from_1(description["detector"])}
+    elif version != FORMAT_VERSION:
         raise UserError(
-            f"{model_dir} has model format {version}, and this release of ctx_tf reads format"
-            f" {FORMAT_VERSION}. If a newer release saved it, upgrade."
+            f"{model_dir} has model format {version}, and this release of ctx_tf reads up to"
+            f" format {FORMAT_VERSION}. If a newer release saved it, upgrade."
         )
     return arrays, description
 
 
-def load_model(model_dir: Path) -> Model:
-    """Builds the model from its description. No code, pickle or gin text is read."""
+def load_model(model_dir: Path, dtype_policy: str = "float32") -> TrainedDetector:
+    """Builds the model from its description. Nothing is imported, unpickled or parsed as gin."""
     arrays, description = read_model(model_dir)
-    detector = revive(description["detector"])
-    detector.make_weights()
-    left_out = description.get("left_out", [])
-    for name in left_out:
+    _refuse_unregistered(description["detector"])
+    with building(dtype_policy):
+        detector = keras.saving.deserialize_keras_object(description["detector"])
+    for name in description["left_out"]:
         detector.parts()[name].load_pretrained()
-    assign(weights_of(detector, set(detector.parts()) - set(left_out)), arrays)
-    roles: Any = description["roles"]
-    roles = roles and {k: tuple(v) if isinstance(v, list) else v for k, v in roles.items()}
-    return Model(
-        detector,
-        tuple(Category(**fields) for fields in description["categories"]),
-        roles and Roles(**roles),
-        description["threshold"],
-        description["run"],
-    )
+    assign(weights_of(detector, set(detector.parts()) - set(description["left_out"])), arrays)
+    categories = tuple(Category(**fields) for fields in description["categories"])
+    roles = description["roles"] and Roles.from_json(description["roles"])
+    return TrainedDetector(detector, categories, roles, description["run"])
 
 
-def weights_of(detector: Detector, parts: Any = None) -> dict[str, keras.Variable]:
+def _from_1(value: Any) -> Any:
+    """Format 1 describes a part as {"class", "settings"}, and format 2 as Keras does."""
+    if isinstance(value, list):
+        return [_from_1(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    name = value["class"]
+    return {
+        "class_name": name,
+        "registered_name": f"ctx_tf>{name}",
+        "config": {key: _from_1(item) for key, item in value["settings"].items()},
+        "build_config": {"input_shape": None} if name == "Detector" else None,
+    }
+
+
+def _refuse_unregistered(config: Any) -> None:
+    """Keras would look further, as among its own functions. Only imported parts may be named."""
+    if isinstance(config, dict | list):
+        for item in config.values() if isinstance(config, dict) else config:
+            _refuse_unregistered(item)
+    if not isinstance(config, dict) or config.get("class_name", "__tuple__") == "__tuple__":
+        return
+    if not isinstance(keras.saving.get_registered_object(config.get("registered_name")), type):
+        module = config.get("module")
+        raise UserError(
+            f"The model has a part that this release lacks: {config['class_name']!r}. If it is"
+            " your own, subclass ctx_tf.models.Part and name its module, as in"
+            f" --imports={module if module not in (None, '__main__') else 'my_module'}."
+        )
+
+
+def weights_of(
+    detector: Detector, parts: Collection[str] | None = None
+) -> dict[str, keras.Variable]:
     """The weights of the named parts, or of all, under "part/path"."""
     return {
         f"{name}/{path}": weight
@@ -109,16 +133,3 @@ def assign(weights: Mapping[str, keras.Variable], arrays: Arrays) -> None:
         if name not in arrays or arrays[name].shape != tuple(weight.shape):
             raise UserError(f"The saved weights do not fit the model: {name} differs.")
         weight.assign(arrays[name])
-
-
-def write_arrays(path: Path, arrays: Arrays, description: dict[str, Any]) -> None:
-    write_atomically(path, safetensors.numpy.save(arrays, {"ctx_tf": json.dumps(description)}))
-
-
-def read_arrays(path: Path) -> tuple[Arrays, dict[str, Any]]:
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            description = json.loads((file.metadata() or {}).get("ctx_tf", "{}"))
-            return {name: file.get_tensor(name) for name in file.keys()}, description  # noqa: SIM118
-    except (safetensors.SafetensorError, json.JSONDecodeError) as error:
-        raise UserError(f"{path} is damaged: {error}") from error

@@ -12,7 +12,12 @@ OVERLAP_TOLERANCE = 1e-4
 
 def layout(boxes: tf.Tensor, regions: tf.Tensor) -> tf.Tensor:
     """[B, N, T, 4]: each box's damped displacement and log size, in units of each region."""
-    shift, scale = tf.split(box_ops.encode(boxes[:, :, None], regions[:, None]), 2, axis=-1)
+    return damp(box_ops.encode(boxes[:, :, None], regions[:, None]))
+
+
+def damp(deltas: tf.Tensor) -> tf.Tensor:
+    """`box_ops.encode`'s deltas with far displacements drawn in."""
+    shift, scale = tf.split(deltas, 2, axis=-1)
     return tf.concat([tf.sign(shift) * tf.math.log1p(tf.abs(shift)), scale], axis=-1)
 
 

@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import gin
-import safetensors
-import safetensors.numpy
-from numpy.typing import NDArray
+
+from ctx_tf.errors import UserError
+from ctx_tf.files import local_path
+from ctx_tf.models.weights_file import Arrays, encode_arrays, read_arrays
+from ctx_tf.settings import NonNegative
 
 logger = logging.getLogger(__name__)
 
@@ -32,10 +34,10 @@ class FeatureCache:
     """
 
     def __init__(
-        self, directory: str | None = None, max_gb: float = 60, spare_gb: float = 10
+        self, directory: str | None = None, max_gb: NonNegative = 60, spare_gb: NonNegative = 10
     ) -> None:
         home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-        self.directory = Path(directory or Path(home, "ctx_tf")).expanduser()
+        self.directory = local_path(directory or Path(home, "ctx_tf"))
         self._limit, self._spare = max_gb * _GB, spare_gb * _GB
         self._in_use: set[str] = set()
         self._lock = threading.Lock()
@@ -58,15 +60,15 @@ class FeatureCache:
     def has(self, key: str, name: str) -> bool:
         return bool(self._limit) and (self._shelf(key) / name).is_file()
 
-    def get(self, key: str, name: str) -> dict[str, NDArray] | None:
+    def get(self, key: str, name: str) -> Arrays | None:
         if not self.has(key, name):
             return None
         try:
-            return safetensors.numpy.load_file(self._shelf(key) / name)
-        except (OSError, safetensors.SafetensorError):
+            return read_arrays(self._shelf(key) / name)[0]
+        except (OSError, UserError):  # Damaged, so it is computed again.
             return None
 
-    def put(self, key: str, name: str, arrays: dict[str, NDArray]) -> None:
+    def put(self, key: str, name: str, arrays: Arrays) -> None:
         """Keeps an entry if there is room."""
         size = sum(array.nbytes for array in arrays.values())
         with self._lock, self._giving_up_on_errors():
@@ -74,7 +76,7 @@ class FeatureCache:
                 return
             partial = self._shelf(key) / f".{uuid.uuid4().hex}"
             try:
-                safetensors.numpy.save_file(arrays, partial)
+                partial.write_bytes(encode_arrays(arrays, {}))
                 self._size += partial.stat().st_size
                 partial.replace(self._shelf(key) / name)
             finally:
@@ -97,7 +99,7 @@ class FeatureCache:
     def _giving_up_on_errors(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, safetensors.SafetensorError) as error:
+        except OSError as error:
             self._give_up(str(error))
 
     def _give_up(self, reason: str) -> None:

@@ -1,192 +1,199 @@
-"""Running the frozen start of the detector once an image, and not once a step."""
+"""Running the frozen steps of the forward pass once an image, and not once a training step."""
 
-from collections.abc import Collection, Iterable, Sequence
+import functools
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
-from ctx_tf.data.canvas import Canvases
-from ctx_tf.data.dataset import Example, Proposed
-from ctx_tf.data.digests import digest, proposed_arrays
-from ctx_tf.data.pipeline import View, element_spec, view_pixels
-from ctx_tf.data.proposals import given_boxes
-from ctx_tf.errors import UserError
+from ctx_tf.data.digests import digest
+from ctx_tf.data.inputs import Inputs, View, Views, input_specs
+from ctx_tf.inference.runner import trace
 from ctx_tf.layers.base import describe
-from ctx_tf.models.detector import Detector, Piece
-from ctx_tf.models.scene import Scene
-from ctx_tf.models.storage import Arrays, arrays_of, weights_of
+from ctx_tf.models import Detector, ForwardPass
+from ctx_tf.models.storage import arrays_of, weights_of
 from ctx_tf.progress import progress
 from ctx_tf.training.cache import FeatureCache
 
-_UNCACHED = ("image", "given")
-"""The pieces that come from the example itself."""
-_PROBE = Proposed(
-    np.array([[0.1, 0.2, 0.6, 0.9], [0.5, 0.3, 0.7, 0.4]]),
-    np.zeros(2, np.int32),
-    np.array([0.9, 0.4], np.float32),
-)
+_ALWAYS = ("image_size", "original_size", "truth")
+_FROM_THE_EXAMPLE = (*_ALWAYS, "image", "external_boxes")
 
 
-class FrozenPieces:
-    """Supplies what one stage reads: the latest pieces of the scene that it leaves unchanged.
+class FrozenSteps:
+    """Supplies the inputs for some work: the latest steps of the pass that it leaves unchanged.
 
-    A shelf's key covers the settings and weights behind the piece, and the piece's value for a
-    test image, which catches changes to the code. An entry's name covers the image's bytes,
-    and its proposals where the piece depends on them.
+    It does the work once on a small sample image, and sees which steps that reads, and which they
+    read in turn. A step's key covers the settings and weights behind it, and its value for the
+    sample, which catches changes to the code. An entry's name covers the image's bytes, and its
+    boxes where the step reads them.
 
     Args:
-        reads: The pieces that the stage's losses read.
-        learns: The parts that it changes.
-        cache: None supplies pixels, and leaves all the work to the step.
+        work: Reads from a forward pass all that a loss or a score needs.
+        learns: The parts that change meanwhile.
+        cache: None supplies pixels, and leaves every step to the work.
+        true_boxes: As in `Detector.forward`.
         exact: Keep features in 32 bits, as scoring does, and not in 16.
+
+    Attributes:
+        specs: Of what `load` gives.
     """
 
     def __init__(
         self,
         detector: Detector,
-        reads: Collection[str],
-        learns: Collection[str],
+        work: Callable[[ForwardPass], Any],
         cache: FeatureCache | None,
+        learns: Collection[str] = (),
+        true_boxes: bool = False,
         exact: bool = False,
     ) -> None:
-        self._detector, self._learns, self._cache = detector, set(learns), cache
-        self._exact = exact
-        self._canvases = Canvases(detector.canvases)
-        self._pieces = {
-            name: Piece(self._direct(inputs), parts)
-            for name, (inputs, parts) in detector.pieces().items()
-        }
+        self._detector, self._cache, self._learns = detector, cache, set(learns)
+        self._true_boxes, self._exact = true_boxes, exact
+        self._specs = input_specs(detector.proposer.count)
         self._keys: dict[str, str] = {}
-        self.supplied = sorted({n for piece in self._direct(reads) for n in self._sources(piece)})
-        side = min(map(min, detector.canvases))
-        probe: dict[str, Any] = {
-            "image": np.random.default_rng(0).integers(256, size=(side, side, 3), dtype=np.uint8),
-            "image_size": np.array([side, side], np.int32),
-        }
-        if detector.takes_boxes:
-            probe["given"] = given_boxes(
-                _PROBE, (1, 1), (side, side), False, detector.proposer.count
-            )
-        for name in self.supplied:
-            self._open(name, probe)
+        self._part_digest = functools.cache(self._digest_of)
+        if cache is None:
+            names = ["image", "external_boxes"] if detector.takes_boxes else ["image"]
+        else:
+            sample = detector.sample_inputs() | {"seeds": tf.zeros([1, 2], tf.int32)}
+            self._sample = detector.forward(sample, true_boxes)
+            work(self._sample)
+            names = self._sources(self._sample.reads)
+            for name in names:
+                self._open(name)
+        self.specs = {name: self._specs[name] for name in (*_ALWAYS, *names)}
 
-    def load(self, example: Example, image_digest: str, flipped: bool) -> dict[str, Any]:
-        """The supplied pieces of one view, from the cache or else computed and offered to it."""
-        size = self._canvases.fit(example.height, example.width).size
-        known: dict[str, Any] = {"image_size": np.array(size, np.int32)}
+    def load(self, views: Views, view: View, rows: int) -> Inputs:
+        """One view's inputs. Steps come from the cache, or are computed and offered to it."""
+        known = views.sizes(view)
 
         def fetch(name: str) -> Any:
-            if name == "image" and name not in known:
-                known[name] = view_pixels(example, flipped, self._canvases)
-            elif name == "given" and name not in known:
-                original, count = (example.height, example.width), self._detector.proposer.count
-                known[name] = given_boxes(self._proposed(example), original, size, flipped, count)
-            elif name not in known:
+            if name in known:
+                return known[name]
+            if name == "image":
+                known[name] = views.image(view)
+            elif name in _FROM_THE_EXAMPLE:
+                known[name] = self._boxes(name, views, view)
+            else:
                 assert self._cache is not None
-                entry = self._entry(name, example, image_digest, flipped)
+                entry = self._entry(name, views, view)
                 known[name] = self._cache.get(self._keys[name], entry)
                 if known[name] is None:
-                    inputs = {key: fetch(key) for key in ("image_size", *self._pieces[name].inputs)}
-                    known[name] = self._compute(name, inputs)
+                    inputs = {key: fetch(key) for key in self._inputs_of(name)}
+                    batch = self._function(name)(tf.nest.map_structure(lambda x: x[None], inputs))
+                    known[name] = {key: x.numpy()[0] for key, x in batch.items()}
                     self._cache.put(self._keys[name], entry, known[name])
             return known[name]
 
-        return {name: fetch(name) for name in self.supplied}
+        names = self.specs.keys() - {"truth"}
+        return {name: fetch(name) for name in names} | {"truth": views.truth(view, rows)}
 
-    def fill(
-        self, examples: Sequence[Example], image_digests: Sequence[str], views: Iterable[View]
-    ) -> None:
+    def forward(self, batch: Inputs) -> ForwardPass:
+        """The pass over a batch of what `load` gave."""
+        steps = {name: self._restored(name, batch[name]) for name in batch.keys() & self._keys}
+        return self._detector.forward(batch | steps, self._true_boxes)
+
+    def fill(self, views: Views, wanted: Iterable[View]) -> None:
         """Caches these views as far as they fit, so that steps then run at an even pace."""
-        cache, names = self._cache, [name for name in self.supplied if name not in _UNCACHED]
+        cache, names = self._cache, self.specs.keys() & self._keys
         if cache is None or cache.full:
             return
-        wanted = ((examples[n], image_digests[n], flipped) for n, flipped in dict.fromkeys(views))
         missing = [
-            v
-            for v in wanted
-            if not all(cache.has(self._keys[n], self._entry(n, *v)) for n in names)
+            view
+            for view in dict.fromkeys(wanted)
+            if not all(cache.has(self._keys[n], self._entry(n, views, view)) for n in names)
         ]
         for view in progress(missing, "Caching features", unit="image", disable=not missing):
-            self.load(*view)
+            self.load(views, view, views.rows([view]))
             if cache.full:
                 break
 
-    def _direct(self, names: Iterable[str]) -> tuple[str, ...]:
-        """Proposals that only restate the given boxes are not worth caching."""
-        restated = self._detector.proposer.reads == ("given",)
-        return tuple("given" if restated and name == "proposals" else name for name in names)
+    def _sources(self, names: Iterable[str]) -> list[str]:
+        """Each step itself where it is cached and frozen, or else what it is computed from."""
+        found = set()
+        for name in names:
+            if name in _FROM_THE_EXAMPLE or self._is_stored(name):
+                found.add(name)
+            else:
+                found.update(self._sources(self._sample.steps[name].reads))
+        return sorted(found)
 
-    def _sources(self, name: str) -> list[str]:
-        """The piece itself where it is frozen, or else what it is computed from."""
-        if name in _UNCACHED or (self._cache is not None and not self._changes(name)):
-            return [name]
-        return [source for piece in self._pieces[name].inputs for source in self._sources(piece)]
+    def _is_stored(self, name: str) -> bool:
+        steps = self._behind(name) & self._sample.steps.keys()
+        changes = any(self._learns.intersection(self._sample.steps[s].parts) for s in steps)
+        changes |= self._true_boxes and "regions" in steps
+        return self._sample.steps[name].cached and not changes
 
-    def _changes(self, name: str) -> bool:
-        if name in _UNCACHED:
-            return False
-        inputs, parts = self._pieces[name]
-        return bool(self._learns & set(parts)) or any(map(self._changes, inputs))
+    def _behind(self, name: str) -> set[str]:
+        """A step, and all steps and inputs that it depends on."""
+        reads = () if name in _FROM_THE_EXAMPLE else self._sample.steps[name].reads
+        return {name}.union(*map(self._behind, reads))
 
-    def _open(self, name: str, probe: dict[str, Any]) -> None:
-        if name in probe:
+    def _inputs_of(self, name: str) -> list[str]:
+        return self._sources({"image_size", *self._sample.steps[name].reads})
+
+    def _open(self, name: str) -> None:
+        if name in _FROM_THE_EXAMPLE or name in self._keys:
             return
-        inputs, parts = self._pieces[name]
-        for piece in inputs:
-            self._open(piece, probe)
-        probe[name] = self._compute(name, {key: probe[key] for key in ("image_size", *inputs)})
-        layers = [layer for key, layer in self._detector.parts().items() if key in parts]
-        weights = arrays_of(weights_of(self._detector, parts))
-        earlier = [self._keys.get(piece) for piece in inputs]
-        self._keys[name] = digest([name, earlier, describe(layers), weights, probe[name]])
         assert self._cache is not None
+        for earlier in self._inputs_of(name):
+            self._open(earlier)
+        steps = self._behind(name) & self._sample.steps.keys()
+        parts = sorted({part for step in steps for part in self._sample.steps[step].parts})
+        contexts = describe([c for c in self._detector.contexts if c.name in steps])
+        values = list(_leaves(self._sample[name]).values())
+        self._keys[name] = digest(
+            [name, self._exact, list(map(self._part_digest, parts)), contexts, values]
+        )
         self._cache.open(self._keys[name])
+        traced = self._function(name).get_concrete_function().structured_outputs
+        self._specs[name] = {key: tf.TensorSpec(x.shape[1:], x.dtype) for key, x in traced.items()}
 
-    def _entry(self, name: str, example: Example, image_digest: str, flipped: bool) -> str:
-        view = [image_digest, flipped, self._canvases.fit(example.height, example.width)]
-        if self._reads_given(name):
-            view.append(proposed_arrays(self._proposed(example)))
-        return digest(view)
+    def _digest_of(self, part: str) -> str:
+        weights = arrays_of(weights_of(self._detector, [part]))
+        return digest([describe(self._detector.parts().get(part)), weights])
 
-    def _reads_given(self, name: str) -> bool:
-        if name in _UNCACHED:
-            return name == "given"
-        return any(map(self._reads_given, self._pieces[name].inputs))
+    def _entry(self, name: str, views: Views, view: View) -> str:
+        example = views.examples[view.number]
+        place = views.canvases.fit(example.height, example.width)
+        read = sorted(self._behind(name) & {"truth", "external_boxes"})
+        boxes = [self._boxes(kind, views, view) for kind in read]
+        return digest([views.digests[view.number], view.flipped, place, boxes])
 
-    @staticmethod
-    def _proposed(example: Example) -> Proposed:
-        if example.proposals is None:
-            raise UserError(
-                f"The model takes its boxes from files, and {example.file_name} has none. Add them"
-                " with ctx_tf.data.proposals.with_proposals."
-            )
-        return example.proposals
+    def _boxes(self, name: str, views: Views, view: View) -> Any:
+        if name == "truth":
+            return views.truth(view, views.rows([view]))
+        return views.external_boxes(view, self._detector.proposer.count)
 
-    def _compute(self, name: str, inputs: dict[str, Any]) -> Arrays:
-        def one_image(inputs: dict[str, Any]) -> Any:
-            batch = widen(tf.nest.map_structure(lambda x: x[None], inputs))
-            piece = Scene(self._detector, batch).piece(name)
-            return {
-                key: x[0] if self._exact else _narrow(name, key, x[0]) for key, x in piece.items()
-            }
+    def _function(self, name: str) -> Any:
+        """Computes a step for a batch of one. Later stages use the same graph."""
+
+        def compute(batch: Inputs) -> dict[str, tf.Tensor]:
+            leaves = _leaves(self.forward(batch)[name])
+            return {key: self._stored(name, key, x) for key, x in leaves.items()}
 
         assert self._cache is not None
         functions, key = self._cache.functions, (self._detector, name, self._exact)
         if key not in functions:
-            functions[key] = tf.function(one_image, [element_spec(inputs)], autograph=False)
-        return {field: x.numpy() for field, x in functions[key](inputs).items()}
+            functions[key] = trace(compute, {n: self._specs[n] for n in self._inputs_of(name)}, 1)
+        return functions[key]
+
+    def _stored(self, step: str, key: str, tensor: tf.Tensor) -> tf.Tensor:
+        """Features are kept in 16 bits, and boxes and scores as they are."""
+        if step != "features" and not key.endswith("features"):
+            return tensor
+        tensor = tf.cast(tensor, tf.float32)
+        return tensor if self._exact else tf.saturate_cast(tensor, tf.float16)
+
+    def _restored(self, name: str, stored: dict[str, tf.Tensor]) -> Any:
+        """A step's value in its own structure and types."""
+        sample = self._sample[name]
+        leaves = (tf.cast(stored[key], x.dtype) for key, x in _leaves(sample).items())
+        return tf.nest.map_structure(lambda x: None if x is None else next(leaves), sample)
 
 
-def _narrow(piece: str, key: str, tensor: tf.Tensor) -> tf.Tensor:
-    """Features are kept in 16 bits, and boxes and scores as they are."""
-    if piece == "features" or key.endswith("features"):
-        return tf.cast(tf.clip_by_value(tensor, tf.float16.min, tf.float16.max), tf.float16)
-    return tensor
-
-
-def widen(inputs: Any) -> Any:
-    """Cached features back in 32 bits."""
-    return tf.nest.map_structure(
-        lambda x: tf.cast(x, tf.float32) if x.dtype == tf.float16 else x, inputs
-    )
+def _leaves(value: Any) -> dict[str, tf.Tensor]:
+    """The tensors of a nested value, in their order and under their paths."""
+    paths = tf.__internal__.nest.yield_flat_paths(value)
+    pairs = zip(paths, tf.nest.flatten(value), strict=True)
+    return {".".join(map(str, path)) or "value": x for path, x in pairs if x is not None}

@@ -4,22 +4,24 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
-import gin
 import tensorflow as tf
 
-from ctx_tf.models.contexts.base import Tensors
 from ctx_tf.models.contexts.linker import EXCLUDED
 from ctx_tf.models.contexts.person import PersonContext
 from ctx_tf.models.detector import Detector
-from ctx_tf.models.scene import Scene
+from ctx_tf.models.forward_pass import ForwardPass
 from ctx_tf.ops import boxes as box_ops
 from ctx_tf.ops import losses
-from ctx_tf.ops.matching import Truth, uniform
+from ctx_tf.ops.matching import uniform
 from ctx_tf.ops.tensors import batch_gather, masked_sum, masked_top_k, shape_list
+from ctx_tf.settings import Count, Positive, Share, configurable
+from ctx_tf.structures.tensors import (
+    Tensors,
+)
 from ctx_tf.training.objectives import Objective
 
 
-@gin.register
+@configurable
 @dataclass(frozen=True)
 class AddOnLoss(Objective):
     """Eq. 2, on true people. Of a person's objects of one class, the largest is the target.
@@ -29,18 +31,18 @@ class AddOnLoss(Objective):
         knee: Where the box loss turns from quadratic to linear. The paper's is 1.
     """
 
-    people: int = 8
-    knee: float = 0.1
+    people: Count = 8
+    knee: Positive = 0.1
 
-    def reads(self, detector: Detector) -> Collection[str]:
-        predictor = detector.parts().get("add_ons")
-        return [] if predictor is None else [predictor.reads]
+    def applies_to(self, detector: Detector) -> bool:
+        return "add_ons" in detector.parts()
 
     def depends_on(self, detector: Detector) -> Collection[str]:
         return ["add_ons"]
 
-    def __call__(self, scene: Scene, truth: Truth, seeds: tf.Tensor) -> Tensors:
-        context = scene.detector.context(PersonContext)
+    def __call__(self, detector: Detector, forward: ForwardPass) -> Tensors:
+        truth, seeds = forward.truth, forward.seeds
+        context = detector.context(PersonContext)
         is_person = truth.valid & (truth.labels == context.person_label)
         chosen, valid = masked_top_k(
             uniform(seeds, shape_list(is_person)[1:]), is_person, self.people
@@ -55,7 +57,7 @@ class AddOnLoss(Objective):
         def box_loss(guess: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
             return masked_sum(losses.huber(target - guess, self.knee), present)
 
-        guesses = context.predictor.guess(scene, people, valid, refine=present)
+        guesses = context.predictor.guess(forward, people, valid, refine=present)
         terms = {
             "add_on_presence": masked_sum(
                 losses.binary_nll(present, guesses.logits), valid[..., None]
@@ -70,7 +72,7 @@ class AddOnLoss(Objective):
         return terms
 
 
-@gin.register
+@configurable
 @dataclass(frozen=True)
 class LinkLoss(Objective):
     """For each correctly detected add-on, the negative log likelihood of its owner's detections.
@@ -81,26 +83,28 @@ class LinkLoss(Objective):
         person_threshold: The least score of the people on offer.
     """
 
-    person_threshold: float = 0.3
-    iou: float = 0.5
+    person_threshold: Share = 0.3
+    iou: Share = 0.5
 
-    def reads(self, detector: Detector) -> Collection[str]:
-        return detector.detection_reads() if "links" in detector.parts() else []
+    def applies_to(self, detector: Detector) -> bool:
+        return "links" in detector.parts()
 
     def depends_on(self, detector: Detector) -> Collection[str]:
         return ["final", *(context.name for context in detector.contexts)]
 
-    def __call__(self, scene: Scene, truth: Truth, seeds: tf.Tensor) -> Tensors:
-        context = scene.detector.context(PersonContext)
+    def __call__(self, detector: Detector, forward: ForwardPass) -> Tensors:
+        truth = forward.truth
+        context = detector.context(PersonContext)
         assert context.linker is not None
-        found = tf.nest.map_structure(tf.stop_gradient, scene.found)
-        pairs = context.pairs(scene, found, self.person_threshold)
+        found = tf.nest.map_structure(tf.stop_gradient, forward.selected)
+        pairs = context.pairs(forward, found, self.person_threshold)
         same_class = (found.labels[..., None] == truth.labels[:, None]) & truth.valid[:, None]
         overlaps = tf.where(same_class, box_ops.iou(found.boxes, truth.boxes), 0.0)
         objects = tf.argmax(overlaps, axis=-1, output_type=tf.int32)
         correct = tf.reduce_max(overlaps, axis=-1) >= self.iou
         owners = batch_gather(truth.owners, objects)
-        right = pairs.allowed & correct[:, None] & (owners[..., None] == objects[:, None])
+        who = batch_gather(tf.where(correct, objects, -2), pairs.people)
+        right = pairs.allowed & (owners[..., None] == who)
         right = tf.concat([right, ~tf.reduce_any(right, axis=-1, keepdims=True)], axis=-1)
         logs = tf.nn.log_softmax(context.linker.logits(pairs))
         likelihood = tf.reduce_logsumexp(tf.where(right, logs, EXCLUDED), axis=-1)

@@ -3,21 +3,23 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-import gin
 import tensorflow as tf
 
-from ctx_tf.models.contexts.base import Tensors
 from ctx_tf.models.detector import Detector
-from ctx_tf.models.proposals.base import IMPOSSIBLE
-from ctx_tf.models.scene import Scene
+from ctx_tf.models.forward_pass import ForwardPass
+from ctx_tf.models.proposals.files import IMPOSSIBLE
 from ctx_tf.ops import boxes as box_ops
 from ctx_tf.ops import losses
-from ctx_tf.ops.matching import Truth, match
+from ctx_tf.ops.matching import match
 from ctx_tf.ops.tensors import batch_gather, count_true, masked_sum, shape_list
+from ctx_tf.settings import Share, configurable
+from ctx_tf.structures.tensors import (
+    Tensors,
+)
 from ctx_tf.training.objectives import Objective
 
 
-@gin.register
+@configurable
 @dataclass(frozen=True)
 class RescoringLoss(Objective):
     """Labels boxes as scoring does: each object has one right box, and duplicates are wrong.
@@ -30,22 +32,20 @@ class RescoringLoss(Objective):
             tight boxes outrank loose ones.
     """
 
-    iou: float = 0.5
-    sure_iou: float = 0.9
-
-    def reads(self, detector: Detector) -> Collection[str]:
-        return detector.detection_reads()
+    iou: Share = 0.5
+    sure_iou: Share = 0.9
 
     def depends_on(self, detector: Detector) -> Collection[str]:
         return ["final", *(context.name for context in detector.contexts)]
 
-    def __call__(self, scene: Scene, truth: Truth, seeds: tf.Tensor) -> Tensors:
-        boxes, valid = scene.regions.boxes, scene.regions.valid
-        first = tf.linalg.matrix_transpose(tf.nn.log_softmax(scene.first_pass.logits))
-        theirs, overlaps = batch_gather(first, truth.labels + 1), box_ops.iou(truth.boxes, boxes)
-        fits = (overlaps >= self.iou) & (theirs > IMPOSSIBLE / 2)
+    def __call__(self, detector: Detector, forward: ForwardPass) -> Tensors:
+        truth = forward.truth
+        boxes, valid = forward.regions.boxes, forward.regions.valid
+        first = tf.linalg.matrix_transpose(tf.nn.log_softmax(forward.first_pass.logits))
+        logs, overlaps = batch_gather(first, truth.labels + 1), box_ops.iou(truth.boxes, boxes)
+        fits = (overlaps >= self.iou) & (logs > IMPOSSIBLE / 2)
         fits &= truth.valid[..., None] & valid[:, None]
-        winner = tf.argmax(tf.where(fits, theirs, IMPOSSIBLE), axis=-1)
+        winner = tf.argmax(tf.where(fits, logs, IMPOSSIBLE), axis=-1)
         overlaps = tf.where(
             fits & tf.one_hot(winner, shape_list(boxes)[1], True, False), overlaps, 0.0
         )
@@ -58,7 +58,7 @@ class RescoringLoss(Objective):
         target = tf.where(right, (1 + tightness) / 2, 0.0)
         _, on_object, clear = match(boxes, truth, self.iou, (0.0, self.iou))
         used = (on_object | clear) & valid
-        logits = scene.predictions.logits
+        logits = forward.head_outputs.logits
         by_class = losses.class_nll(tf.where(right, labels + 1, 0), logits)
         by_background = losses.class_nll(tf.zeros_like(labels), logits)
         loss = target * by_class + (1 - target) * by_background

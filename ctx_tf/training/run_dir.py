@@ -12,6 +12,7 @@ import tensorflow as tf
 from ctx_tf.errors import UserError
 from ctx_tf.files import write_atomically
 from ctx_tf.models import storage
+from ctx_tf.models.weights_file import Arrays, read_arrays, write_arrays
 
 CHECKPOINT_FILE = "checkpoint.safetensors"
 CONFIG_FILE = "config.gin"
@@ -23,7 +24,7 @@ def stage_file(model_dir: Path, key: str) -> Path:
     return model_dir / "stages" / f"{key}.safetensors"
 
 
-class RunFolder:
+class RunDir:
     def __init__(self, path: Path, is_chief: bool) -> None:
         self.path, self.is_chief = path, is_chief
 
@@ -31,7 +32,7 @@ class RunFolder:
     def has_model(self) -> bool:
         return (self.path / storage.MODEL_FILE).exists()
 
-    def read_progress(self) -> tuple[storage.Arrays, dict[str, Any]] | None:
+    def read_progress(self) -> tuple[Arrays, dict[str, Any]] | None:
         """The saved model, unless its run ended before any training was saved."""
         if not self.has_model:
             return None
@@ -57,7 +58,7 @@ class RunFolder:
         with lock:
             yield
 
-    def save_model(self, model: storage.Model) -> None:
+    def save_model(self, model: storage.TrainedDetector) -> None:
         if self.is_chief:
             storage.save_model(model, self.path)
 
@@ -66,25 +67,25 @@ class RunFolder:
             write_atomically(self.path / CONFIG_FILE, text.encode())
 
     def finish_stage(
-        self, model: storage.Model, key: str, weights: Mapping[str, keras.Variable]
+        self, model: storage.TrainedDetector, key: str, weights: Mapping[str, keras.Variable]
     ) -> None:
         """Saving the model is the one act that marks the stage as finished."""
         model.run["finished"].append(key)
         if self.is_chief:
-            storage.write_arrays(stage_file(self.path, key), storage.arrays_of(weights), {})
+            write_arrays(stage_file(self.path, key), storage.arrays_of(weights), {})
             storage.save_model(model, self.path)
             (self.path / CHECKPOINT_FILE).unlink(missing_ok=True)
 
     def save_checkpoint(self, stage: str, step: int, state: Mapping[str, keras.Variable]) -> None:
         if self.is_chief:
             place = {"stage": stage, "step": step}
-            storage.write_arrays(self.path / CHECKPOINT_FILE, storage.arrays_of(state), place)
+            write_arrays(self.path / CHECKPOINT_FILE, storage.arrays_of(state), place)
 
     def restore_checkpoint(self, stage: str, state: Mapping[str, keras.Variable]) -> int:
         """Returns the number of steps already taken in this stage."""
         if not (self.path / CHECKPOINT_FILE).exists():
             return 0
-        arrays, place = storage.read_arrays(self.path / CHECKPOINT_FILE)
+        arrays, place = read_arrays(self.path / CHECKPOINT_FILE)
         if place["stage"] != stage:
             return 0
         storage.assign(state, arrays)

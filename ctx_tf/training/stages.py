@@ -3,20 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
-import gin
 import keras
 import tensorflow as tf
 
 from ctx_tf.errors import UserError
+from ctx_tf.settings import Count, Natural, NonNegative, Positive, configurable
 from ctx_tf.training.objectives import Objective
-
-PART_NAMES = (
-    *("trunk", "neck", "proposer", "head", "first_pass", "final"),
-    *("mil", "mil_network", "prior", "relations", "scene_scores", "peers"),
-    *("add_ons", "links"),
-)
 
 
 class _Reduced:
@@ -34,13 +28,13 @@ class _Sgd(_Reduced, keras.optimizers.SGD):
     pass
 
 
-@gin.register
+@configurable
 @dataclass(frozen=True)
 class Stage:
     """Parts that the detector lacks are passed over, and so is a stage that is left with none.
 
     Args:
-        learns: Names of parts, out of PART_NAMES.
+        learns: The names of parts.
         epochs: The length, but at least `min_steps`.
         min_steps: Counted at `batch_size`, as are `warmup_steps` and `drops`. A larger global batch
             takes fewer steps at a higher rate: in proportion for SGD, by the square root for AdamW.
@@ -49,35 +43,29 @@ class Stage:
         drops: The steps at which the rate falls tenfold. None decays it along a cosine.
         rate_factors: (part, factor) pairs for parts that learn at another rate.
         clip_norm: The limit on the norm of the whole gradient.
+        flip: Show each image mirrored half of the time. Left and right classes then swap.
         fits_relations: Start by fitting the relation clusters to training pairs.
     """
 
     name: str
     learns: Sequence[str]
     objectives: Sequence[Objective]
-    epochs: float = 0
-    min_steps: int = 0
-    batch_size: int = 4
-    optimizer: str = "adamw"
-    learning_rate: float = 5e-4
-    weight_decay: float = 0.05
-    warmup_steps: int = 100
-    drops: Sequence[int] | None = None
-    rate_factors: Sequence[tuple[str, float]] = ()
-    clip_norm: float = 10.0
+    epochs: NonNegative = 0
+    min_steps: Natural = 0
+    batch_size: Count = 4
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    learning_rate: Positive = 5e-4
+    weight_decay: NonNegative = 0.05
+    warmup_steps: Natural = 100
+    drops: Sequence[Natural] | None = None
+    rate_factors: Sequence[tuple[str, NonNegative]] = ()
+    clip_norm: Positive = 10.0
     flip: bool = True
     fits_relations: bool = False
 
     def __post_init__(self) -> None:
-        if unknown := {*self.learns, *dict(self.rate_factors)} - set(PART_NAMES):
-            raise UserError(
-                f"Stage {self.name!r} names unknown parts {sorted(unknown)}. The parts are:"
-                f" {', '.join(PART_NAMES)}."
-            )
-        if self.optimizer not in ("adamw", "sgd"):
-            raise UserError(f"Stage.optimizer must be 'adamw' or 'sgd', not {self.optimizer!r}.")
-        if self.batch_size < 1 or max(self.epochs, self.min_steps) <= 0:
-            raise UserError(f"Stage {self.name!r} needs a batch_size, and epochs or min_steps.")
+        if max(self.epochs, self.min_steps) <= 0:
+            raise UserError(f"Stage {self.name!r} needs epochs or min_steps.")
 
 
 @dataclass(frozen=True)

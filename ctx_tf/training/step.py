@@ -5,24 +5,25 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
+from ctx_tf.data.inputs import Inputs
 from ctx_tf.errors import UserError
 from ctx_tf.hardware import Hardware
-from ctx_tf.models.contexts.base import Tensors
-from ctx_tf.models.detector import Detector
-from ctx_tf.models.proposals.base import Proposals
-from ctx_tf.models.scene import Scene
+from ctx_tf.models import Detector, ForwardPass
 from ctx_tf.models.storage import weights_of
-from ctx_tf.ops.matching import Truth
-from ctx_tf.training.frozen_steps import widen
+from ctx_tf.structures.tensors import Tensors
+from ctx_tf.training.cache import FeatureCache
+from ctx_tf.training.frozen_steps import FrozenSteps
 from ctx_tf.training.stages import Schedule
 
+_LARGEST_WEIGHT = 1e6
 _VOTES = "votes to stop"
 
 
-class NotFiniteError(UserError):
-    """A loss or the gradient overflowed. The weights are as they were before the step."""
+class DivergenceError(UserError):
+    """A loss, the gradient or a weight overflowed."""
 
 
 class Stepper:
@@ -30,12 +31,21 @@ class Stepper:
 
     Attributes:
         state: The weights that the stage may change, and the optimizers' own.
+        frozen: Loads the batches that `step` takes.
     """
 
-    def __init__(self, detector: Detector, schedule: Schedule, hardware: Hardware) -> None:
+    def __init__(
+        self,
+        detector: Detector,
+        schedule: Schedule,
+        hardware: Hardware,
+        cache: FeatureCache | None = None,
+    ) -> None:
         self._detector, self._schedule, self._hardware = detector, schedule, hardware
         stage = schedule.stage
-        self._objectives = [o for o in stage.objectives if o.reads(detector)]
+        self._objectives = [o for o in stage.objectives if o.applies_to(detector)]
+        true_boxes = any(objective.adds_truth() for objective in self._objectives)
+        self.frozen = FrozenSteps(detector, self._losses, cache, stage.learns, true_boxes)
         self.state = weights_of(detector, stage.learns)
         groups: dict[float, list[keras.Variable]] = {}
         for name, weight in self.state.items():
@@ -64,27 +74,34 @@ class Stepper:
         stop = terms.pop(_VOTES) > 0
         if broken := [name for name, value in terms.items() if not math.isfinite(value)]:
             losses = [f"the {name} loss" for name in broken if name != "gradient_norm"]
-            raise NotFiniteError(" and ".join(losses) or "the gradient")
+            raise DivergenceError(" and ".join(losses) or "the gradient")
         self._apply(gradients)
         return terms, stop
 
-    def _gradients(self, batch: dict[str, Any]) -> tuple[list[list[tf.Tensor]], Tensors]:
-        truth, terms = Truth(**batch["truth"]), Tensors()
-        adds_truth = any(objective.adds_truth() for objective in self._objectives)
+    def check_weights(self) -> None:
+        """Call it before saving. A loss can stay finite on ruined weights: oneDNN's ReLU makes 0 of
+        NaN. Below this size a weight cannot overflow a layer without that showing in the gradient.
+        """
+        for name, weight in weights_of(self._detector, self._schedule.stage.learns).items():
+            if not np.abs(weight.numpy()).max(initial=0) <= _LARGEST_WEIGHT:
+                raise DivergenceError(f"the weight {name}")
+
+    def _losses(self, forward: ForwardPass) -> Tensors:
+        terms = (objective(self._detector, forward) for objective in self._objectives)
+        return {name: value for each in terms for name, value in each.items()}
+
+    def _gradients(self, batch: Inputs) -> tuple[list[list[tf.Tensor]], Tensors]:
         variables = [[weight.value for weight in group] for group in self._groups]
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(variables)
-            added = Proposals(truth.boxes, truth.valid) if adds_truth else None
-            scene = Scene(self._detector, widen(batch), added, batch["seed"])
-            for objective in self._objectives:
-                terms |= objective(scene, truth, batch["seed"])
+            terms = self._losses(self.frozen.forward(batch))
             terms = {k: tf.reduce_sum(v) / self._schedule.batch_size for k, v in terms.items()}
             total = tf.add_n(list(terms.values()))
         gradients = tape.gradient(total, variables, unconnected_gradients="zero")
         return tf.nest.map_structure(tf.convert_to_tensor, gradients), terms
 
     def _summed(self, iterator: Iterator[Any], vote: tf.Tensor) -> Any:
-        def on_replica(batch: dict[str, Any], vote: tf.Tensor) -> Any:
+        def on_replica(batch: Inputs, vote: tf.Tensor) -> Any:
             gradients, terms = self._local(batch)
             gradients, terms = tf.distribute.get_replica_context().all_reduce(
                 "SUM", (gradients, terms | {_VOTES: tf.identity(vote)})

@@ -4,81 +4,90 @@ import dataclasses
 import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import gin
-import keras
 
 from ctx_tf.data.attachments import Roles, attach, choose_roles
 from ctx_tf.data.canvas import Canvases
+from ctx_tf.data.class_pairs import mirrored_labels
 from ctx_tf.data.dataset import Dataset, Example
 from ctx_tf.data.digests import digest, labels_digest
-from ctx_tf.data.images import verify_images
+from ctx_tf.data.images import read_image, verify_images
+from ctx_tf.data.inputs import Views
 from ctx_tf.data.splits import hold_out, with_validation
 from ctx_tf.errors import UserError
 from ctx_tf.evaluation import outputs
 from ctx_tf.evaluation.threshold import operating_threshold
+from ctx_tf.files import OutputFolder
 from ctx_tf.hardware import Hardware, choose_hardware, explained_failures
-from ctx_tf.layers.base import describe
-from ctx_tf.models import storage
-from ctx_tf.models.detector import Detector
-from ctx_tf.models.storage import Model
-from ctx_tf.structures.detections import Detections
-from ctx_tf.training.batches import Feed
+from ctx_tf.inference.result import jpeg
+from ctx_tf.layers.base import building, describe
+from ctx_tf.models import Detector, storage
+from ctx_tf.models.proposals.files import ProposalFiles
+from ctx_tf.models.storage import TrainedDetector
+from ctx_tf.models.weights_file import read_arrays
+from ctx_tf.reporting.drawing import contact_sheet, draw_detections
+from ctx_tf.settings import Natural, Share
 from ctx_tf.training.cache import FeatureCache
+from ctx_tf.training.limits import raise_limits
 from ctx_tf.training.loop import Loop
 from ctx_tf.training.plan import Planned, describe_data, describe_stage, plan_stages
-from ctx_tf.training.run_dir import RunFolder, stage_file
+from ctx_tf.training.run_dir import RunDir, stage_file
 from ctx_tf.training.stages import Stage
 from ctx_tf.training.transfer import start_from
-from ctx_tf.training.validation import assess, detect
+from ctx_tf.training.validation import Validator
 
 logger = logging.getLogger(__name__)
 
 gin.register(choose_roles, denylist=["categories", "examples"])
 
 CALIBRATION_SHARE, CALIBRATION_SEED = 0.1, 1
-_MOST_WATCHED = 1000
+_MOST_WATCHED, _DRAWN = 1000, 12
 
 
-class Result(NamedTuple):
-    model: Model
-    examples: Sequence[Example]
-    """The validation images."""
-    detections: list[Detections]
-    metrics: dict[str, Any]
-    is_chief: bool
-
-
-@gin.configurable(denylist=["dataset", "model_dir", "init_from"])
+@gin.configurable(allowlist=["detector", "stages", "roles", "calibration_share", "seed"])
 def train(
     dataset: Dataset,
     model_dir: Path,
     init_from: Path | None = None,
+    proposals: ProposalFiles = ProposalFiles(),  # noqa: B008
+    keep_images: bool = False,
     detector: Callable[..., Detector] = gin.REQUIRED,  # type: ignore[assignment]
     stages: Sequence[Stage] = gin.REQUIRED,  # type: ignore[assignment]
     roles: Callable[..., Roles] | None = None,
-    calibration_share: float = CALIBRATION_SHARE,
-    seed: int = 0,
-) -> Result:
+    calibration_share: Share = CALIBRATION_SHARE,
+    seed: Natural = 0,
+) -> dict[str, Any] | None:
     """Trains what is left to train in `model_dir`, sets the threshold and scores the model.
 
+    Returns the scores, and None on any worker but the chief.
+
     Args:
+        keep_images: Save a few validation images, to try `predict` on.
         detector: Builds the detector, given what depends on the data.
         roles: Chooses the person class and its add-ons. None where nothing is linked.
         calibration_share: The share of the training images that no stage sees. The operating
             threshold is set on them. They are the same for every `seed`.
     """
     hardware = choose_hardware()
-    folder = RunFolder(model_dir, hardware.is_chief)
-    train_split = labels_digest(dataset.splits.get("train", ()))
-    dataset = with_validation(dataset)
-    categories, examples, val = dataset.categories, dataset.splits["train"], dataset.splits["val"]
+    logger.info(
+        "Running on %d %s replica(s).", hardware.replicas, "GPU" if hardware.on_gpu else "CPU"
+    )
+    run_dir = RunDir(model_dir, hardware.is_chief)
+    run = {"train_split": labels_digest(dataset.splits.get("train", ()))}
+    splits = with_validation(dataset).splits
+    categories, examples, val = dataset.categories, splits["train"], splits["val"]
     if not any((~example.crowd).any() for example in examples):
         raise UserError(f"The training images of {dataset.name} have no labelled objects.")
-    with folder.claimed(), explained_failures():
-        verify_images([*examples, *val])
+    with run_dir.claimed(), explained_failures("Stage.batch_size"), hardware.reproducible():
         chosen = roles and roles(categories, examples)
+        raise_limits(examples)
+        names = [category.name for category in categories]
+        network = _build(detector, names, chosen or None, hardware, seed)
+        both = proposals.add_to([*examples, *val], network.proposer, categories, dataset.splits)
+        verify_images(both)
+        examples, val = tuple(both[: len(examples)]), tuple(both[len(examples) :])
         if chosen:
             examples = tuple(attach(example, categories, chosen) for example in examples)
         fitted, calibration = hold_out(examples, calibration_share, CALIBRATION_SEED)
@@ -86,32 +95,51 @@ def train(
             "%d images to train on, %d to calibrate and %d to score; %d classes.",
             *map(len, (fitted, calibration, val, categories)),
         )
-        keras.utils.set_random_seed(seed)
-        with hardware.strategy.scope():
-            people = {"person": chosen.person, "add_ons": chosen.add_ons} if chosen else {}
-            network = detector([category.name for category in categories], **people)
-            keras.utils.set_random_seed(seed + 1)  # The base starts alike under any contexts.
-            network.make_weights()
-        model = Model(network, categories, chosen or None, run={"train_split": train_split})
-
-        def feed(examples: Sequence[Example]) -> Feed:
-            return Feed(examples, Canvases(network.canvases), hardware)
-
+        model = TrainedDetector(network, categories, chosen or None, run)
+        views = Views(fitted, Canvases(network.canvases), _mirrored(names), hardware.xla)
         cache = None if hardware.on_gpu else FeatureCache()
-        loop = Loop(model, folder, feed(fitted), feed(calibration[:_MOST_WATCHED]), cache, seed)
-        plan = _start(model, stages, loop, init_from)
-        for planned in plan:
+        loop = Loop(model, run_dir, views, calibration[:_MOST_WATCHED], hardware, cache, seed)
+        for planned in _start(model, stages, loop, init_from):
             _run_stage(planned, loop)
-        return _finish(loop, feed(calibration), feed(val), hardware)
+        return _finish(loop, calibration, val, keep_images)
+
+
+def _build(
+    make: Callable[..., Detector],
+    classes: Sequence[str],
+    roles: Roles | None,
+    hardware: Hardware,
+    seed: int,
+) -> Detector:
+    people = roles and {
+        "person": roles.person,
+        "add_ons": roles.add_ons,
+        "absence_classes": list(roles.absence_classes.items()),
+    }
+    with hardware.strategy.scope():
+        with building(hardware.dtype_policy, seed):
+            detector = make(classes, **people or {})
+        with building(hardware.dtype_policy, seed + 1):  # The base starts alike under any contexts.
+            detector.build()
+    return detector
+
+
+def _mirrored(classes: Sequence[str]) -> list[int] | None:
+    mirrored = mirrored_labels(classes)
+    if mirrored is None:
+        logger.info("Images are not flipped: a left or right class has no counterpart.")
+    elif pairs := [f"{classes[k]} with {classes[m]}" for k, m in enumerate(mirrored) if k < m]:
+        logger.info("Flipping an image swaps %s.", ", ".join(pairs))
+    return mirrored
 
 
 def _start(
-    model: Model, stages: Sequence[Stage], loop: Loop, init_from: Path | None
+    model: TrainedDetector, stages: Sequence[Stage], loop: Loop, init_from: Path | None
 ) -> list[Planned]:
     """Plans the run, and gives the model its saved state or else its first weights."""
-    detector, folder = model.detector, loop.folder
-    data = describe_data(detector, loop.train)
-    plan = plan_stages(detector, stages, loop.train, data, loop.seed)
+    detector, folder = model.detector, loop.run_dir
+    data = describe_data(detector, loop.views)
+    plan = plan_stages(detector, stages, loop.views, loop.hardware, data, loop.seed)
     model.run |= {
         "config": {
             "data": data,
@@ -146,7 +174,7 @@ def _start(
         model.run["reusable"] = start_from(detector, plan, init_from)
     else:
         detector.load_pretrained()
-    loop.train.hardware.agree(digest([model.run["config"], model.run["finished"]]))
+    loop.hardware.agree(digest([model.run["config"], model.run["finished"]]))
     if not any("trunk" in planned.parts for planned in plan):
         detector.trunk.fold()
     folder.save_model(model)
@@ -174,19 +202,31 @@ def _run_stage(planned: Planned, loop: Loop) -> None:
     if planned.key in model.run["reusable"]:
         source = Path(model.run["init_from"])
         logger.info("Stage %r is reused from %s.", name, source)
-        storage.assign(weights, storage.read_arrays(stage_file(source, planned.key))[0])
+        storage.assign(weights, read_arrays(stage_file(source, planned.key))[0])
     else:
         loop.run(planned.schedule)
-    loop.folder.finish_stage(model, planned.key, weights)
+    loop.run_dir.finish_stage(model, planned.key, weights)
 
 
-def _finish(loop: Loop, calibration: Feed, val: Feed, hardware: Hardware) -> Result:
-    """Sets the operating threshold, then scores the validation images."""
-    model, detector = loop.model, loop.model.detector
-    found = detect(model, calibration, loop.pieces(detector.detection_reads()), "Calibrating")
-    model.threshold = operating_threshold(model.categories, calibration.examples, found)
-    loop.folder.save_model(model)
-    found, metrics = assess(model, model.categories, val, loop.cache)
-    if hardware.is_chief:
-        outputs.write_evaluation(loop.folder.path, model.categories, val.examples, found, metrics)
-    return Result(model, val.examples, found, metrics, hardware.is_chief)
+def _finish(
+    loop: Loop, calibration: Sequence[Example], val: Sequence[Example], keep_images: bool
+) -> dict[str, Any] | None:
+    """Sets the operating threshold, then scores and draws the validation images."""
+    model, validator = loop.model, Validator(loop.model, loop.hardware, loop.cache)
+    found = validator.detect(calibration, "Calibrating")
+    threshold = operating_threshold(model.categories, calibration, found)
+    model.detector.configure(threshold=threshold)
+    loop.run_dir.save_model(model)
+    found, metrics = validator.assess(model.categories, val)
+    if not loop.hardware.is_chief:
+        return None
+    outputs.write_evaluation(loop.run_dir.path, model.categories, val, found, metrics)
+    folder, drawn = OutputFolder(loop.run_dir.path, "evaluation"), []
+    required = model.roles.required_items if model.roles and model.detector.items else ()
+    for example, detections in zip(val[:_DRAWN], found, strict=False):
+        pixels = read_image(example.source)
+        drawn.append(draw_detections(pixels, detections.above(threshold), required))
+        if keep_images:
+            folder.write(f"scenes/{example.file_name}", example.source.read_bytes())
+    folder.write("samples.jpg", jpeg(contact_sheet(drawn)))
+    return metrics

@@ -1,7 +1,7 @@
 """Starting from another model: its weights by class name, and its finished stages whole."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,23 +9,17 @@ import keras
 import numpy as np
 from numpy.typing import NDArray
 
+from ctx_tf.data.names import match_classes
 from ctx_tf.errors import UserError
-from ctx_tf.models import storage
-from ctx_tf.models.detector import Detector
-from ctx_tf.training.plan import BASE_PARTS, Planned
+from ctx_tf.layers.base import Label, Labels, named_layers
+from ctx_tf.models import Detector, storage
+from ctx_tf.models.detector import BASE_PARTS
+from ctx_tf.training.plan import Planned
 from ctx_tf.training.run_dir import stage_file
 
 logger = logging.getLogger(__name__)
 
-_ROWS_BY_CLASS = {
-    "first_pass/scores": "background and classes",
-    "final/scores": "background and classes",
-    "scene_scores": "background and classes",
-    "first_pass/boxes": "boxes",
-    "final/boxes": "boxes",
-    "mil/classifier": "classes",
-    "prior/noisy_or/classifier": "classes",
-}
+_BOX_REGRESSORS = "first_pass/boxes/", "final/boxes/"
 
 
 def start_from(detector: Detector, plan: Sequence[Planned], source: Path) -> list[str]:
@@ -34,8 +28,8 @@ def start_from(detector: Detector, plan: Sequence[Planned], source: Path) -> lis
     Where a stage is reused, the source's other stages on this data count for nothing. Otherwise a
     control started from a context run would have had more training than that run.
     """
-    arrays, description = storage.read_model(source)
-    run = description["run"]
+    other = storage.load_model(source)
+    run = other.run
     reusable = [
         p.key for p in plan if p.key in run["finished"] and stage_file(source, p.key).exists()
     ]
@@ -46,63 +40,69 @@ def start_from(detector: Detector, plan: Sequence[Planned], source: Path) -> lis
             f"{source} has trained the detector further than this run should start from. Use"
             f" --init_from={run['init_from']}, as it did."
         )
-    weights = storage.weights_of(detector, set(detector.parts()) - trained)
-    theirs = description["detector"]["settings"]
-    taken = {
-        name for name, weight in weights.items() if _copy(name, weight, arrays, detector, theirs)
-    }
-    if missed := sorted({name.partition("/")[0] for name in weights.keys() - taken}):
+    detector.load_pretrained()  # For the parts that the source lacks.
+    if missed := copy_weights(other.detector, detector, detector.parts().keys() - trained):
         if "trunk" in missed:
             raise UserError(
                 f"{source} has another trunk than this config, so its weights do not fit."
             )
         logger.info("Started anew, wholly or in part: %s.", ", ".join(missed))
-    known = {name.casefold() for name in theirs["classes"]}
-    if list(detector.classes) != theirs["classes"]:
-        for title, matched in (("matched by name", True), ("started anew", False)):
-            names = [name for name in detector.classes if (name.casefold() in known) == matched]
+    if tuple(detector.classes) != tuple(other.detector.classes):
+        places = match_classes(detector.classes, other.detector.classes)
+        for title, is_new in ("matched by name", False), ("started anew", True):
+            names = [
+                n for n, k in zip(detector.classes, places, strict=True) if (k is None) == is_new
+            ]
             logger.info("Classes %s: %s.", title, ", ".join(names) or "none")
     return reusable
 
 
-def _copy(
-    name: str,
-    weight: keras.Variable,
-    arrays: storage.Arrays,
-    ours: Detector,
-    theirs: dict[str, Any],
-) -> bool:
-    if name not in arrays:
-        return False
-    saved, layer = arrays[name], name.rpartition("/")[0]
-    if _ROWS_BY_CLASS.get(layer) == "boxes":  # The same boxes, under this config's scales.
-        ratio = np.divide(ours.coder.scales, theirs["coder"]["settings"]["scales"], dtype="float32")
-        saved = saved * np.tile(ratio, saved.shape[-1] // 4)
-    value: NDArray | None = saved
-    if names := _output_names(layer, ours.settings()):
-        their_names = _output_names(layer, theirs) or []
-        value = _by_name(weight.numpy(), names, saved, their_names)
-    if value is None or value.shape != tuple(weight.shape):
-        return False
-    weight.assign(value)
-    return True
+def copy_weights(source: Detector, target: Detector, parts: Collection[str]) -> list[str]:
+    """Copies into the target's `parts` all that fits, and names those where something does not."""
+    arrays = storage.arrays_of(storage.weights_of(source))
+    places = match_classes(source.classes, target.classes)
+    renamed = {
+        n: target.classes[k] for n, k in zip(source.classes, places, strict=True) if k is not None
+    }
+    source_labels, target_labels, missed = _labels(source), _labels(target), set()
+    for name, weight in storage.weights_of(target, parts).items():
+        value, layer = arrays.get(name), name.rpartition("/")[0] + "/"
+        if value is not None and layer in _BOX_REGRESSORS:  # The same boxes, under our scales.
+            ratio = np.divide(target.coder.scales, source.coder.scales, dtype="float32")
+            value = value * np.tile(ratio, value.shape[-1] // 4)
+        if value is not None and layer in source_labels and layer in target_labels:
+            value = _by_label(weight, target_labels[layer], value, source_labels[layer], renamed)
+        if value is None or value.shape != tuple(weight.shape):
+            missed.add(name.partition("/")[0])
+        else:
+            weight.assign(value)
+    return sorted(missed)
 
 
-def _output_names(layer: str, settings: dict[str, Any]) -> list[Any] | None:
-    """What each block of a layer's outputs stands for, if they go by class."""
-    classes = [name.casefold() for name in settings["classes"]]
-    kind = _ROWS_BY_CLASS.get(layer)
-    if kind == "boxes":
-        return classes if settings["coder"]["settings"]["per_class"] else [None]
-    return {"classes": classes, "background and classes": [None, *classes]}.get(kind or "")
+def _labels(detector: Detector) -> dict[str, Labels]:
+    return {
+        path: layer.labels
+        for name, part in detector.parts().items()
+        for path, layer in named_layers(part, f"{name}/")
+        if isinstance(getattr(layer, "labels", None), Labels)
+    }
 
 
-def _by_name(
-    fresh: NDArray, names: list[Any], saved: NDArray, saved_names: list[Any]
+def _by_label(
+    weight: keras.Variable, own: Labels, saved: NDArray, other: Labels, renamed: dict[Any, str]
 ) -> NDArray | None:
-    """`fresh`, with each block of its last axis replaced by the saved block of the same name."""
-    if fresh.shape[:-1] != saved.shape[:-1]:
-        return None
-    blocks = dict(zip(saved_names, np.split(saved, len(saved_names), -1), strict=True))
-    own = np.split(fresh, len(names), -1)
-    return np.concatenate([blocks.get(n, block) for n, block in zip(names, own, strict=True)], -1)
+    """The weight as it is, but for the rows and columns that the saved one has a label for."""
+
+    def shared(axis: int, mine: Sequence[Label] | None, theirs: Sequence[Label] | None) -> Any:
+        if mine is None or theirs is None:
+            is_alike = weight.shape[axis] == saved.shape[axis]
+            return [np.arange(saved.shape[axis] * is_alike)] * 2
+        places = {(renamed.get(name, name), role): i for i, (name, role) in enumerate(theirs)}
+        pairs = [(i, places[label]) for i, label in enumerate(mine) if label in places]
+        return np.array(pairs, int).reshape(-1, 2).T
+
+    axes = [shared(0, own.inputs, other.inputs), shared(-1, own.outputs, other.outputs)]
+    to, origin = (np.ix_(*indices) for indices in zip(*axes[-saved.ndim :], strict=True))
+    value = np.array(weight.numpy())
+    value[to] = saved[origin]
+    return value if saved[origin].size else None

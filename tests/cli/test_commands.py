@@ -4,7 +4,6 @@ import io
 import json
 import shutil
 
-import keras
 import numpy as np
 import pytest
 from PIL import Image
@@ -187,14 +186,12 @@ RECIPES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_recipes_train_every_stage_on_awkward_data(recipe, tmp_path):
     data = write_dataset(tmp_path / "data", SCENES.splits["train"], awkward)
     (files, params), folder = RECIPES[recipe], tmp_path / "run"
-    try:
-        assert train(folder, *files, params=[*SMALL, *params], flags=[f"--data={data}"]) == 0
-    finally:
-        keras.config.set_dtype_policy("float32")
+    assert train(folder, *files, params=[*SMALL, *params], flags=[f"--data={data}"]) == 0
     arrays, description = storage.read_model(folder)
     assert len(description["run"]["finished"]) == len(description["run"]["parts"]) >= 4
     assert all(np.isfinite(array).all() for array in arrays.values())

@@ -2,13 +2,11 @@
 
 import json
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 from scoring_cases import example, found
 
-from ctx_tf.cli._flags import roles_of
-from ctx_tf.data.attachments import Roles
+from ctx_tf.data.attachments import Roles, with_required_items
 from ctx_tf.data.dataset import Category
 from ctx_tf.evaluation import outputs
 from ctx_tf.evaluation.runs import read_runs
@@ -19,9 +17,10 @@ ROLES = Roles("person", ("sports ball",), max_distance=0.2)
 
 @pytest.mark.parametrize("limits", [{}, {"sports ball": 0.5}])
 def test_required_items_replace_nothing_else(limits):
-    roles, detector = replace(ROLES, class_distances=limits), SimpleNamespace(links_objects=True)
-    model = SimpleNamespace(roles=roles, categories=CATEGORIES, detector=detector)
-    assert roles_of(model, ["Sports Ball"]) == replace(roles, required_items=("sports ball",))
+    roles = replace(ROLES, class_distances=limits)
+    assert with_required_items(roles, CATEGORIES, ["Sports Ball"]) == replace(
+        roles, required_items=("sports ball",)
+    )
 
 
 @pytest.mark.parametrize("stated", [{}, {"class_distances": {"sports ball": 0.5}}])

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 from dataset_files import coco, write, write_images
 from PIL import Image, ImageOps
 
@@ -138,7 +139,6 @@ def test_deep_colour_png(tmp_path, shift):
     ],
 )
 def test_deep_tiff(tmp_path, samples, twin, options):
-    tifffile = pytest.importorskip("tifffile")
     photometric = "rgb" if samples.ndim == 3 else None
     tifffile.imwrite(tmp_path / "a.tif", samples, photometric=photometric, **options)
     assert image_size(tmp_path / "a.tif") == (6, 10)

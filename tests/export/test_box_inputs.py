@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -14,8 +15,9 @@ import ctx_tf
 from ctx_tf.data.results import to_xywh
 from ctx_tf.export import saved_model as export
 from ctx_tf.export import signatures
-from ctx_tf.export.box_inputs import SentBoxes
-from ctx_tf.models import storage
+from ctx_tf.export.box_inputs import BoxInputs
+from ctx_tf.models import FileProposer, storage
+from ctx_tf.models.weights_file import write_arrays
 
 COUNT, SIZE = 20, (400, 330)
 _rng = np.random.default_rng(0)
@@ -27,9 +29,9 @@ YX = [1, 0, 3, 2]
 
 def with_file_proposer(trained, folder, scored):
     arrays, description = storage.read_model(trained)
-    proposer = {"class": "FileProposer", "settings": {"count": COUNT, "scored": scored}}
-    description["detector"]["settings"]["proposer"] = proposer
-    storage.write_arrays(folder / storage.MODEL_FILE, arrays, description)
+    proposer = keras.saving.serialize_keras_object(FileProposer(COUNT, scored))
+    description["detector"]["config"]["proposer"] = proposer
+    write_arrays(folder / storage.MODEL_FILE, arrays, description)
     return ctx_tf.load(folder)
 
 
@@ -62,14 +64,17 @@ def test_files_give_what_their_boxes_give(plain, predict, scenes, capsys):
 
 
 def test_plain_boxes_keep_their_order_less_the_padding(plain):
-    sent = SentBoxes(plain.model.detector, signatures.class_numbers(plain.model.categories))
+    sent = BoxInputs(plain.detector, signatures.class_numbers(plain.categories))
     assert [spec.name for spec in sent.specs] == ["boxes"]
     boxes = np.vstack([[0, 0, 0, 0], [-9, -9, -1, -1], BOXES[:, YX]], dtype=np.float32)
-    given = sent.given(tf.constant([[400, 400]]), tf.constant([[200, 100]]), tf.constant(boxes))
+    given = sent.external_boxes(
+        tf.constant([[400, 400]]), tf.constant([[200, 100]]), tf.constant(boxes)
+    )
     np.testing.assert_allclose(given["boxes"][0], BOXES[:COUNT] / [4, 2, 4, 2])
     assert given["valid"].numpy().all()
 
 
+@pytest.mark.slow
 def test_the_export_equals_predict_and_flags_bad_boxes(trained, scenes, tmp_path, monkeypatch):
     def decode(data, max_pixels):
         """The real one has tests of its own, and is slow to export."""
@@ -79,7 +84,10 @@ def test_the_export_equals_predict_and_flags_bad_boxes(trained, scenes, tmp_path
 
     monkeypatch.setattr(signatures, "decode", decode)
     predictor = with_file_proposer(trained, tmp_path, True)
-    folder, photo = export.export(predictor.model, tmp_path), encode(scenes[1].resize(SIZE), "JPEG")
+    folder, photo = (
+        export.export(predictor.trained, tmp_path),
+        encode(scenes[1].resize(SIZE), "JPEG"),
+    )
     boxes = np.vstack([BOXES[:-2], [300, -20, 450, 90], [0, 0, 0, 0]], dtype=np.float32)
     record = {"boxes": boxes, "scores": SCORES, "category_ids": CLASSES}
     [expected] = predictor.predict([photo], 0, proposals=[record])

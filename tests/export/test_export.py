@@ -49,7 +49,7 @@ def rows(outputs):
 
 def test_it_gives_the_detections_of_predict(predictor, files, alone):
     predictions = list(predictor.stream(files, predictor.threshold))
-    for (pixels, expected, *_), found in zip(predictions, alone, strict=True):
+    for expected, found in zip(predictions, alone, strict=True):
         real = slice(found["num_detections"])
         assert found["num_detections"] == len(expected) > 0
         np.testing.assert_allclose(found["detection_scores"][real], expected.scores, atol=1e-4)
@@ -61,10 +61,14 @@ def test_it_gives_the_detections_of_predict(predictor, files, alone):
         np.testing.assert_allclose(
             found["detection_attachment_scores"][real], expected.attachment_scores, atol=1e-4
         )
-        size = list(pixels.shape[:2])
+        for place, item in enumerate(predictor.detector.items):
+            assert found["detection_verdicts"][real, place].tolist() == [*expected.verdicts[item]]
+            p_lacks = found["detection_p_lacks"][real, place]
+            np.testing.assert_allclose(p_lacks, expected.p_lacks[item], atol=1e-4)
+        size = list(expected.image.shape[:2])
         assert found["image_info"].tolist() == [size, size, [1, 1], [0, 0]]
         assert found["score_threshold"] == np.float32(predictor.threshold)
-    assert any((own.detections.attached_to >= 0).any() for own in predictions)
+    assert any((own.attached_to >= 0).any() for own in predictions)
 
 
 def test_bad_inputs_are_flagged_and_change_nothing_else(served, files, alone):

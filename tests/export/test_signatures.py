@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -5,31 +7,33 @@ import tensorflow as tf
 from ctx_tf.data.canvas import Canvases
 from ctx_tf.data.dataset import Category
 from ctx_tf.export.signatures import DECODED, class_numbers, signatures
-from ctx_tf.models.detector import Outputs
-from ctx_tf.models.storage import Model
+from ctx_tf.models.storage import TrainedDetector
+from ctx_tf.structures.tensors import PaddedDetections
 
 
 class Echo:
     """A detector whose two boxes are the sizes that it was given."""
 
     canvases = ((64, 96), (96, 64), (64, 64))
-    takes_boxes = False
+    takes_boxes, items, threshold, proposer = False, (), 0.25, SimpleNamespace(count=3)
 
-    def __call__(self, images, image_size, original_size, threshold, given):
-        sizes = tf.concat([tf.shape(images)[1:3], image_size[0], original_size[0], [0] * 6], 0)
-        return Outputs(
-            boxes=tf.cast(tf.reshape(sizes, [1, 3, 4]), tf.float32),
-            scores=tf.constant([[0.9, 0.8, 0.0]]),
-            labels=tf.constant([[1, 0, 0]]),
-            owners=tf.constant([[-1, 0, -1]]),
-            owner_scores=tf.stack([[0.0, threshold, 0.0]]),
-            count=tf.constant([2]),
+    def __call__(self, inputs):
+        sizes = [
+            tf.shape(inputs["image"])[1:3],
+            inputs["image_size"][0],
+            inputs["original_size"][0],
+        ]
+        boxes = tf.cast(tf.reshape(tf.concat([*sizes, [0] * 6], 0), [1, 3, 4]), tf.float32)
+        scores, labels = tf.constant([[0.9, 0.8, 0.0]]), tf.constant([[1, 0, 0]])
+        found = PaddedDetections.unlinked(boxes, scores, labels, labels, scores > 0)
+        return found._replace(
+            owners=tf.constant([[-1, 0, -1]]), owner_scores=tf.constant([[0, 0.25, 0]])
         )
 
 
 @pytest.fixture(scope="module")
 def serve():
-    model = Model(Echo(), (Category(2**53 + 1, "gâteau"), Category(0, "人")), threshold=0.25)
+    model = TrainedDetector(Echo(), (Category(2**53 + 1, "gâteau"), Category(0, "人")))
     function, specs = signatures(model, max_pixels=10**6)[DECODED]
     traced = tf.function(function, specs, autograph=False)
     return lambda *size: {k: v.numpy()[0] for k, v in traced(np.zeros([1, *size, 3], "u1")).items()}

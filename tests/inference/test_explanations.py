@@ -8,8 +8,8 @@ from PIL import Image
 from ctx_tf.inference.explanations import class_scores, gather_evidence
 from ctx_tf.layers import RelationContext
 from ctx_tf.models.contexts.local_scene import LocalSceneContext
-from ctx_tf.models.scene import Scene
 from ctx_tf.reporting.explanation import draw_explanation
+from ctx_tf.structures.tensors import ContextOutput
 
 
 @pytest.mark.parametrize("mean", [False, True])
@@ -20,16 +20,19 @@ def test_each_step_rescales_the_first_regions_to_the_weight_of_all(mean):
     kernel = np.zeros(detector.final.scores.kernel.shape)
     kernel[8:12] = np.random.default_rng(0).normal(0, 1, kernel[8:12].shape)  # After fc7's rows.
     detector.final.scores.kernel.assign(kernel)
-    scene = Scene(detector, noise_inputs(1))
-    steps, regions = gather_evidence(scene).steps.scores.numpy(), context.context_regions(scene)
-    each = [relations(scene.regions.boxes, *(x[:, t : t + 1] for x in regions)) for t in range(4)]
+    forward = detector.forward(noise_inputs(1))
+    steps, regions = (
+        gather_evidence(detector, forward).steps.scores.numpy(),
+        context.context_regions(forward),
+    )
+    each = [relations(forward.regions.boxes, *(x[:, t : t + 1] for x in regions)) for t in range(4)]
     for t in range(5):
         features = sum(each[:t], 0 * each[0]) * (1 if mean else 4) / max(t, 1)
-        advice = scene.advice["local_scene"]._replace(features=features), scene.advice["person"]
-        expected = class_scores(scene.predictions_from(advice), scene.found)
+        outputs = forward.context_outputs | {"local_scene": ContextOutput(features)}
+        expected = class_scores(detector.correct(forward, outputs), forward.selected)
         np.testing.assert_allclose(steps[..., t], expected, atol=1e-5)
-    valid = scene.found.valid.numpy()
-    np.testing.assert_allclose(steps[valid][:, -1], scene.found.scores[valid], atol=1e-5)
+    valid = forward.selected.valid.numpy()
+    np.testing.assert_allclose(steps[valid][:, -1], forward.selected.scores[valid], atol=1e-5)
     assert np.ptp(steps[valid], axis=-1).max() > 0.01
 
 
@@ -40,8 +43,8 @@ def field(predictor, scenes):
 
 
 def test_the_explanation_is_of_the_detections(predictor, field):
-    why, found = field.explanation, field.detections
-    [plain] = predictor.predict([field.pixels], 0)
+    why, found = field.explanation, field
+    [plain] = predictor.predict([field.image], 0)
     np.testing.assert_allclose(found.scores, plain.scores, atol=1e-6)
     assert why.pixels.shape == (150, 256, 3)
     places = [found.scores.tolist().index(score) for score in why.scores]

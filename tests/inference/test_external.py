@@ -12,7 +12,7 @@ from ctx_tf.data.images import read_image
 from ctx_tf.data.results import to_xywh
 from ctx_tf.data.synthetic.scenes import CLASSES, generate_scenes
 from ctx_tf.errors import UserError
-from ctx_tf.models.scene import Scene
+from ctx_tf.structures.tensors import Proposals
 
 SCENES = generate_scenes(train=1, val=6)
 EXAMPLES = SCENES.splits["val"]
@@ -66,19 +66,18 @@ def test_every_row_comes_back_with_its_own_box_and_ids(run, predictor, capsys):
 def test_scores_are_the_models_correction_of_theirs(predictor):
     pixels, scores = read_image(FIELD.source), np.linspace(0.2, 0.9, len(FIELD.labels))
     record = {"boxes": FIELD.boxes, "scores": scores, "names": [CLASSES[k] for k in FIELD.labels]}
-    found, none = predictor.predict([pixels] * 2, 0, results=[record, {"boxes": [], "scores": []}])
+    found, none = predictor.predict(
+        [pixels] * 2, 0, results=[record, {"boxes": [], "scores": []}], rescore=True
+    )
     logits = np.full((len(scores), 1 + len(CLASSES)), -1e4, np.float32)
     logits[:, 0], logits[range(len(scores)), FIELD.labels + 1] = np.log1p(-scores), np.log(scores)
     theirs = {"boxes": FIELD.boxes.astype("f4"), "valid": scores > 0, "logits": logits}
-    inputs = {"image": pixels, "image_size": np.int32([192, 256]), "proposals": theirs}
+    inputs = {"image": pixels, "image_size": np.int32([192, 256]), "proposals": Proposals(**theirs)}
     inputs = tf.nest.map_structure(lambda x: tf.constant(x[None]), inputs)
-    expected = (
-        1 - tf.nn.softmax(Scene(predictor.model.detector, inputs).predictions.logits)[0, :, 0]
-    )
-    order = np.argsort(-expected)
-    np.testing.assert_allclose(found.scores, expected.numpy()[order], atol=1e-5)
-    np.testing.assert_array_equal(found.boxes, FIELD.boxes[order])
-    assert found.category_ids == (FIELD.labels[order] + 1).tolist()
+    expected = 1 - tf.nn.softmax(predictor.detector.forward(inputs).head_outputs.logits)[0, :, 0]
+    np.testing.assert_allclose(found.scores, expected, atol=1e-5)
+    np.testing.assert_array_equal(found.boxes, FIELD.boxes)
+    assert found.category_ids == (FIELD.labels + 1).tolist()
     assert np.abs(expected - scores).max() > 1e-3
     assert len(none) == 0
     assert len(predictor.predict([pixels], 0, results=[found])[0]) == len(found)

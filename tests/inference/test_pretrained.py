@@ -14,7 +14,7 @@ def test_the_file_is_small_and_pins_the_weights_that_it_leaves_out():
     assert description["left_out"] == ["trunk", "proposer"]
     for part in description["left_out"]:
         assert not [name for name in arrays if name.startswith(part)]
-        source = description["detector"]["settings"][part]["settings"]["pretrained"]
+        source = description["detector"]["config"][part]["config"]["pretrained"]
         assert len(source.partition("@")[2]) == 40
 
 

@@ -1,4 +1,6 @@
 import json
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,10 +9,9 @@ from PIL import Image
 from ctx_tf.errors import UserError
 from ctx_tf.evaluation.coco import overlaps
 from ctx_tf.inference import tiles as tiling
-from ctx_tf.models.detector import Outputs
 
 
-def outlines(pixels):
+def outline(pixels):
     """A detector of every painted rectangle, or part of one. It likes parts best."""
     boxes = []
     for value in np.unique(pixels[pixels > 0]):
@@ -18,7 +19,11 @@ def outlines(pixels):
         boxes.append([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1])
     boxes = np.array(boxes, np.float32).reshape(-1, 4)
     scores = 1 / (boxes[:, 2:] - boxes[:, :2]).prod(axis=1)
-    return Outputs(boxes, scores, np.unique(pixels[pixels > 0]) % 2, None, None, len(boxes))
+    labels = np.unique(pixels[pixels > 0]) % 2
+    return SimpleNamespace(boxes=boxes, scores=scores, labels=labels, valid=scores > 0)
+
+
+outlines = partial(map, outline)
 
 
 def test_each_object_is_found_once_and_whole():
@@ -74,7 +79,7 @@ def test_tiles_find_and_link_what_the_whole_image_cannot(predictor, predict, sce
         return overlaps(people, own.boxes[np.isin(own.names, ["person"])]).max(1, initial=0)
 
     assert overlap(found.above(predictor.threshold)).min() > 0.5 > overlap(whole).max()
-    assert len(found) > predictor.model.detector.selection.max_detections
+    assert len(found) > predictor.detector.selection.max_detections
     assert (np.diff(found.scores) <= 0).all()
     held = np.flatnonzero(found.above(predictor.threshold).attached_to >= 0)
     owners = found.attached_to[held]

@@ -14,8 +14,7 @@ from ctx_tf.models.contexts.own_network import OwnNetwork
 from ctx_tf.models.contexts.peers import Peers
 from ctx_tf.models.contexts.scene_prior import ScenePrior
 from ctx_tf.models.heads.box_head import BoxHead
-from ctx_tf.models.scene import Scene
-from ctx_tf.models.trunks.resnet import PlainTrunk
+from ctx_tf.models.trunks.plain import PlainTrunk
 
 
 def randomise(layer):
@@ -33,22 +32,24 @@ def detector():
 def test_the_prior_is_a_noisy_or_over_the_cells_on_the_image(detector):
     prior = detector.contexts[0].prior
     weights, inputs = randomise(prior), noise_inputs()
-    scene = Scene(detector, inputs | {"image_size": np.array([[64, 96], [20, 33]])})
-    cells = scene.features[-1][1, :2, :3].numpy().reshape(6, -1)
+    forward = detector.forward(inputs | {"image_size": np.array([[64, 96], [20, 33]])})
+    cells = forward.features[-1][1, :2, :3].numpy().reshape(6, -1)
     cells /= np.sqrt((cells**2).mean(-1, keepdims=True) + 1e-4)
     logits = cells @ weights["noisy_or/classifier/kernel"] + weights["noisy_or/classifier/bias"]
     present = 1 - np.prod(1 - expit(logits), axis=0)
-    offsets = prior.offsets(prior.presence(scene).log_present)
+    offsets = prior.offsets(prior.presence(forward).log_present)
     np.testing.assert_allclose(offsets[1, 0], [0, *0.7 * np.log(present)], atol=1e-4)
 
 
 def test_each_peer_votes_on_its_class_and_on_all(detector):
-    peers, scene = detector.contexts[0].peers, Scene(detector, noise_inputs(1))
+    peers, forward = detector.contexts[0].peers, detector.forward(noise_inputs(1))
     weights = randomise(peers)
-    chances = softmax(scene.first_pass.logits[0], -1)[:, 1:]
-    boxes = detector.coder.decode(scene.first_pass.deltas[0, :, 0], scene.regions.boxes[0]).numpy()
+    chances = softmax(forward.first_pass.logits[0], -1)[:, 1:]
+    boxes = detector.coder.decode(
+        forward.first_pass.deltas[0, :, 0], forward.regions.boxes[0]
+    ).numpy()
     sureness = chances.max(-1)
-    kept = greedy_nms(boxes, sureness, scene.regions.proposed[0].numpy(), 0.5, np.zeros(12))[:3]
+    kept = greedy_nms(boxes, sureness, forward.regions.proposed[0].numpy(), 0.5, np.zeros(12))[:3]
 
     def inside(a, b):
         overlap = np.maximum(np.minimum(a[2:], b[2:]) - np.maximum(a[:2], b[:2]), 0)
@@ -64,24 +65,26 @@ def test_each_peer_votes_on_its_class_and_on_all(detector):
                 x = np.maximum(x @ weights[f"{name}/kernel"] + weights[f"{name}/bias"], 0)
             own, every = x @ weights["votes/kernel"] + weights["votes/bias"]
             expected[n, 1:] += own * chances[t] + every * sureness[t] / 4
-    np.testing.assert_allclose(peers.offsets(scene)[0], expected, rtol=1e-3, atol=1e-3)
+    np.testing.assert_allclose(peers.offsets(forward)[0], expected, rtol=1e-3, atol=1e-3)
 
 
 def test_without_proposals_no_peer_votes(detector):
     randomise(detector.contexts[0].peers)
-    regions = dict(Scene(detector, noise_inputs(1)).piece("regions"))
-    regions["proposed"] = tf.zeros_like(regions["proposed"])
-    scene = Scene(detector, noise_inputs(1) | {"regions": regions})
-    assert not detector.contexts[0].peers.offsets(scene).numpy().any()
+    regions = detector.forward(noise_inputs(1)).regions
+    regions = regions._replace(proposed=tf.zeros_like(regions.proposed))
+    forward = detector.forward(noise_inputs(1) | {"regions": regions})
+    assert not detector.contexts[0].peers.offsets(forward).numpy().any()
 
 
 def test_the_neighbourhood_is_fc7_at_two_and_four_times_the_size():
-    scene = Scene(small_detector(NeighbourhoodContext()), noise_inputs(1))
-    box = scene.regions.boxes[0, 0].numpy()
+    forward = small_detector(NeighbourhoodContext()).forward(noise_inputs(1))
+    box = forward.regions.boxes[0, 0].numpy()
     centre, half = (box[:2] + box[2:]) / 2, (box[2:] - box[:2]) / 2
     views = [np.clip(np.r_[centre - k * half, centre + k * half], 0, [96, 64] * 2) for k in (2, 4)]
-    expected = scene.describe(tf.constant([views], tf.float32)).numpy().ravel()
-    np.testing.assert_allclose(scene.advice["neighbourhood"].features[0, 0], expected, atol=1e-4)
+    expected = forward.box_features(tf.constant([views], tf.float32)).numpy().ravel()
+    np.testing.assert_allclose(
+        forward.context_outputs["neighbourhood"].features[0, 0], expected, atol=1e-4
+    )
 
 
 def own_network(width=8):
@@ -91,7 +94,7 @@ def own_network(width=8):
 def test_an_own_network_starts_as_a_copy_when_its_stage_begins():
     detector = small_detector(local_scene(network=own_network()))
     context, trunk = detector.contexts[0], named_weights(detector.trunk)
-    context.begin_stage(detector, ["final"])
+    context.begin_stage(detector.base, ["final"])
     ours = named_weights(context.network.trunk)
     assert not np.allclose(ours["reduce0/kernel"], trunk["reduce0/kernel"])
     neckless = SimpleNamespace(trunk=detector.trunk, head=BoxHead(8, 3))
@@ -104,14 +107,14 @@ def test_an_own_network_starts_as_a_copy_when_its_stage_begins():
 def test_an_own_network_unlike_the_detector_is_refused():
     detector = small_detector(person_context(crop_size=32, network=own_network(6)))
     with pytest.raises(UserError, match=r"OwnNetwork\.head must be like"):
-        detector.contexts[0].begin_stage(detector, ["add_ons"])
+        detector.contexts[0].begin_stage(detector.base, ["add_ons"])
 
 
 def test_skipping_the_crops_of_padding_changes_no_real_persons_guess():
     detector = small_detector(person_context(crop_size=32, max_refined=None))
     people = tf.constant([[[0, 0, 30, 60], [40, 5, 70, 45], [20, 10, 80, 50.0]]] * 2)
     valid = np.array([[False, True, False], [True, False, True]])
-    predictor, scene = detector.contexts[0].predictor, Scene(detector, noise_inputs())
-    some, all_ = (predictor.guess(scene, people, tf.constant(v)) for v in (valid, valid | True))
+    predictor, forward = detector.contexts[0].predictor, detector.forward(noise_inputs())
+    some, all_ = (predictor.guess(forward, people, tf.constant(v)) for v in (valid, valid | True))
     for one, other in zip(some, all_, strict=True):
         np.testing.assert_allclose(one[valid], other[valid], atol=1e-5)

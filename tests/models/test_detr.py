@@ -10,7 +10,6 @@ from ctx_tf.data.dataset import Category
 from ctx_tf.errors import UserError
 from ctx_tf.models import storage
 from ctx_tf.models.proposals.detr import Detr
-from ctx_tf.models.scene import Scene
 
 WIDTH, HEADS, HIDDEN, QUERIES, CHANNELS = 8, 2, 12, 5, 6
 CLASSES = ("Dog", "person", "toothbrush")
@@ -98,7 +97,7 @@ def test_a_padded_canvas_gives_the_unpadded_references_boxes_and_scores(detector
     maps = np.random.default_rng(1).normal(size=(1, 4, 6, CHANNELS)).astype(np.float32)
 
     def propose(maps, size):
-        return tuple(Scene(detector, {"features": {"0": maps}, "image_size": size}).proposals)
+        return tuple(detector.forward({"features": [maps], "image_size": size}).proposals)
 
     boxes, _, logits = run(propose, maps, np.array([[40, 50]], np.int32), xla=xla)
     chances, expected = reference(checkpoint(), maps[0, :3, :4])
@@ -108,15 +107,15 @@ def test_a_padded_canvas_gives_the_unpadded_references_boxes_and_scores(detector
 
 
 def test_the_untrained_detector_keeps_detrs_scores_and_boxes(detector):
-    scene = Scene(detector, noise_inputs())
-    np.testing.assert_array_equal(scene.predictions.logits, scene.proposals.logits)
-    assert not scene.predictions.deltas.numpy().any()
+    forward = detector.forward(noise_inputs())
+    np.testing.assert_array_equal(forward.head_outputs.logits, forward.proposals.logits)
+    assert not forward.head_outputs.deltas.numpy().any()
     assert not detector.proposer.trainable_weights
 
 
 def test_a_part_that_is_left_out_of_the_file_is_fetched(detector, tmp_path):
     categories = tuple(Category(*pair) for pair in zip(COCO_IDS, CLASSES, strict=True))
-    storage.save_model(storage.Model(detector, categories), tmp_path, ["proposer"])
+    storage.save_model(storage.TrainedDetector(detector, categories), tmp_path, ["proposer"])
     assert not [name for name in storage.read_model(tmp_path)[0] if name.startswith("proposer")]
     pair = storage.load_model(tmp_path).detector, detector
     tf.nest.map_structure(

@@ -3,8 +3,11 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+from ctx_tf import models
 from ctx_tf.errors import UserError
+from ctx_tf.models import hub
 from ctx_tf.models.trunks.resnet import ResNet
+from ctx_tf.settings import settings_of
 
 windows = np.lib.stride_tricks.sliding_window_view
 
@@ -78,3 +81,15 @@ def test_an_unreachable_hub_or_a_missing_file_is_named(monkeypatch, tmp_path):
         loaded(18, "nobody/nothing")
     with pytest.raises(UserError, match=r"gone\.safetensors"):
         loaded(18, tmp_path / "gone.safetensors")
+
+
+def test_every_default_download_is_pinned(monkeypatch):
+    asked = []
+    monkeypatch.setattr(
+        "huggingface_hub.hf_hub_download", lambda *_, **k: asked.append(k["revision"])
+    )
+    for part in map(vars(models).get, models.__all__):
+        if getattr(settings_of(part).get("pretrained"), "default", None):
+            hub._download(settings_of(part)["pretrained"].default)
+    assert len(asked) >= 4
+    assert {len(revision) for revision in asked} == {40}

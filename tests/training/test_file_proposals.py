@@ -12,7 +12,7 @@ from scipy.io import savemat
 from ctx_tf.cli.main import main
 from ctx_tf.data.canvas import Canvases
 from ctx_tf.data.coco_writer import to_coco
-from ctx_tf.data.digests import digest, labels_digest
+from ctx_tf.data.inputs import View, Views
 from ctx_tf.data.proposals import Proposed
 from ctx_tf.data.results import to_xywh
 from ctx_tf.data.synthetic.scenes import CLASSES, generate_scenes
@@ -20,13 +20,12 @@ from ctx_tf.errors import UserError
 from ctx_tf.evaluation.coco import overlaps
 from ctx_tf.hardware import choose_hardware
 from ctx_tf.models.detector import Detector
-from ctx_tf.models.proposals.base import FileProposer
-from ctx_tf.models.storage import Model
-from ctx_tf.training.batches import Feed
+from ctx_tf.models.proposals.files import FileProposer
+from ctx_tf.models.storage import TrainedDetector
 from ctx_tf.training.cache import FeatureCache
-from ctx_tf.training.frozen_steps import FrozenPieces
+from ctx_tf.training.frozen_steps import FrozenSteps
 from ctx_tf.training.plan import describe_data
-from ctx_tf.training.validation import assess
+from ctx_tf.training.validation import Validator
 
 SCENES = generate_scenes(6, 2)
 TRAIN, VAL = SCENES.splits.values()
@@ -43,12 +42,15 @@ def file_detector(scored=False):
     small = small_detector(classes=CLASSES)
     parts = small.trunk, small.neck, FileProposer(12, scored), small.head, small.coder
     detector = Detector(CLASSES, *parts, small.selection, canvases=[(96, 128)])
-    detector.make_weights()
+    detector.build()
     return detector
 
 
-def feed_of(detector, examples):
-    return Feed(examples, Canvases(detector.canvases), choose_hardware())
+def views_of(detector, examples, digest=None):
+    views = Views(examples, Canvases(detector.canvases))
+    if digest:
+        vars(views)["digests"] = [digest]
+    return views
 
 
 def read(path):
@@ -57,45 +59,43 @@ def read(path):
 
 def test_cache_entries_and_keys_follow_the_proposals(tmp_path):
     detector, cache = file_detector(), FeatureCache(tmp_path, spare_gb=0)
-    pieces = FrozenPieces(detector, ["regions"], ["final"], cache)
+    frozen = FrozenSteps(detector, lambda x: x.regions, cache, ["final"])
     first = replace(TRAIN[0], proposals=Proposed(np.array([[10, 20, 50, 80]])))
     moved = replace(first, proposals=Proposed(np.array([[12, 20, 50, 80]])), source=tmp_path / "no")
 
     def box(example, flipped=False):
-        return pieces.load(example, "same", flipped)["regions"]["boxes"][0].tolist()
+        return frozen.load(views_of(detector, [example], "same"), View(0, flipped), 16)["regions"][
+            "boxes"
+        ][0].tolist()
 
     assert box(first) == [5, 10, 25, 40]
     assert box(first, flipped=True) == [103, 10, 123, 40]
     assert box(moved) == [6, 10, 25, 40]  # From the trunk's cached maps: its image is unreadable.
     assert len(list(tmp_path.iterdir())) == 2  # Those maps and the regions.
-    learning = FrozenPieces(detector, detector.region_reads(), ["head"], cache)
-    assert learning.supplied == ["features", "given"]
+    learning = FrozenSteps(detector, lambda x: x.regions, cache, ["head"])
+    assert learning.specs.keys() & {"image", "features", "external_boxes", "regions"} == {
+        "features",
+        "external_boxes",
+    }
     with pytest.raises(UserError, match=r"train_0000\.png has none"):
         box(TRAIN[0])
-    feeds = [feed_of(detector, [e]) for e in (first, replace(moved, source=first.source))]
-    assert describe_data(detector, feeds[0]) != describe_data(detector, feeds[1])
-
-
-def test_digests_of_data_without_proposals_are_those_that_saved_runs_hold():
-    detector, labels = small_detector(), [(e.boxes, e.labels, e.crowd) for e in VAL]
-    feed = feed_of(detector, VAL)
-    assert describe_data(detector, feed) == digest([detector.classes, feed.digests, labels])
-    assert labels_digest(VAL) == digest(labels)
+    views = [views_of(detector, [e]) for e in (first, replace(moved, source=first.source))]
+    assert describe_data(detector, views[0]) != describe_data(detector, views[1])
 
 
 def test_before_training_another_detectors_results_come_back_unchanged():
     detector = file_detector(scored=True)
     examples = [replace(e, proposals=jittered(e)) for e in VAL]
     examples.append(replace(TRAIN[0], proposals=Proposed(np.zeros((0, 4)))))
-    model, feed = Model(detector, SCENES.categories), feed_of(detector, examples)
-    (*detections, nothing), _ = assess(model, SCENES.categories, feed)
+    assess = Validator(TrainedDetector(detector, SCENES.categories), choose_hardware()).assess
+    (*detections, nothing), _ = assess(SCENES.categories, examples)
     assert not len(nothing)
     for found, theirs in zip(detections, map(jittered, VAL), strict=True):
         np.testing.assert_allclose(found.boxes, theirs.boxes, atol=1e-3)
         np.testing.assert_allclose(found.scores, theirs.scores, atol=1e-5)
         assert found.names == [CLASSES[label] for label in theirs.labels]
     with pytest.raises(UserError, match="True boxes cannot be added"):
-        assess(model, SCENES.categories, feed, true_boxes=True)
+        assess(SCENES.categories, examples, true_boxes=True)
 
 
 def run(folder, *flags, params=("Detector.proposer=@FileProposer()",), stages=("base", "mil")):
@@ -105,6 +105,7 @@ def run(folder, *flags, params=("Detector.proposer=@FileProposer()",), stages=("
     return train(folder, "gin/lsc.gin", scenes=(6, 2), params=params, flags=flags)
 
 
+@pytest.mark.slow
 def test_train_and_evaluate_on_mat_files(tmp_path, capsys):
     mats, model, out = tmp_path / "mats", tmp_path / "run", tmp_path / "out"
     mats.mkdir()
@@ -138,6 +139,7 @@ def test_train_and_evaluate_on_mat_files(tmp_path, capsys):
     assert overlaps(unproposed, boxes).max() > 0.8
 
 
+@pytest.mark.slow
 def test_training_on_scored_results_changes_their_scores_alone(tmp_path):
     rows = [
         {"image_id": e.id, "category_id": int(label) + 1, "bbox": box, "score": 0.5}

@@ -12,16 +12,15 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from ctx_tf.config import gin_config, is_bound, shipped_files
 from ctx_tf.data.dataset import Proposed
 from ctx_tf.data.synthetic.scenes import generate_scenes
 from ctx_tf.errors import UserError
 from ctx_tf.models import storage
-from ctx_tf.models.scene import Scene
 from ctx_tf.training import trainer
-from ctx_tf.training.config import parse_config, shipped_files
 from ctx_tf.training.step import Stepper
 
-pytestmark = pytest.mark.filterwarnings("ignore:Even though the `tf.config")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Even though the `tf.config")]
 
 FIRST_ROUND, ALEXNET = "gin/paper/first_round.gin", "gin/paper/alexnet.gin"
 LSC, PERSON = "gin/paper/lsc.gin", "gin/paper/person.gin"
@@ -81,8 +80,7 @@ def scenes(with_boxes):
 
 def train(files, folder, init_from=None, params=(), **changes):
     """`changes` apply to every stage. Without weight decay, only a gradient moves a weight."""
-    try:
-        parse_config(files, [*SMALL, *params])
+    with gin_config(files, [*SMALL, *params]):
         if "@ResNet" in repr(gin.query_parameter("Detector.trunk")):
             strides = gin.get_configurable("ResNet")(18).strides
             gin.parse_config(["Detector.trunk = @PlainTrunk()", f"PlainTrunk.strides = {strides}"])
@@ -91,9 +89,8 @@ def train(files, folder, init_from=None, params=(), **changes):
         brief = {"epochs": 0, "min_steps": STEPS, "batch_size": 1, "weight_decay": 0} | changes
         stages = [dataclasses.replace(s, **brief) for s in gin.get_bindings("train")["stages"]]
         dataset = scenes("@FileProposer" in repr(gin.query_parameter("Detector.proposer")))
-        return trainer.train(dataset, folder, init_from, stages=stages).model
-    finally:
-        gin.clear_config()
+        trainer.train(dataset, folder, init_from, stages=stages)
+    return storage.load_model(folder)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -137,14 +134,10 @@ def moved(monkeypatch):
 
 
 def configs_with(name):
-    try:
-        parse_config([name])
-    except UserError as error:
-        assert "no detector" in str(error)
-        return [(beneath, name) for beneath in BENEATH.get(name, ["gin/full.gin"])]
-    finally:
-        gin.clear_config()
-    return [(name,)]
+    with gin_config([name]):
+        if is_bound("train", "detector"):
+            return [(name,)]
+    return [(beneath, name) for beneath in BENEATH.get(name, ["gin/full.gin"])]
 
 
 @pytest.mark.parametrize("name", sorted(set(shipped_files()) - set(TRAINED_ELSEWHERE)))
@@ -178,9 +171,9 @@ def test_the_second_round_starts_as_the_first_ended(recipe, start_of, tmp_path):
     inputs = {
         "image": np.random.default_rng(0).integers(256, size=(1, 64, 96, 3), dtype=np.uint8),
         "image_size": np.int32([[64, 96]]),
-        "given": {"boxes": boxes, "valid": np.ones((1, 2), bool)},
+        "external_boxes": {"boxes": boxes, "valid": np.ones((1, 2), bool)},
     }
-    before, after = (Scene(detector, inputs).predictions for detector in (first, second))
+    before, after = (detector.forward(inputs).head_outputs for detector in (first, second))
     np.testing.assert_allclose(after.logits, before.logits, atol=1e-6)
     np.testing.assert_allclose(
         after.deltas / second.coder.scales, before.deltas / first.coder.scales, rtol=1e-3, atol=1e-8

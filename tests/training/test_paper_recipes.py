@@ -9,12 +9,12 @@ import gin
 import numpy as np
 import pytest
 
+from ctx_tf.config import gin_config
 from ctx_tf.data.canvas import CANVAS_MULTIPLE, Canvases
 from ctx_tf.data.dataset import Category
 from ctx_tf.errors import UserError
 from ctx_tf.layers.base import describe
 from ctx_tf.models.trunks.classic import AlexNet, Vgg16
-from ctx_tf.training.config import parse_config
 from ctx_tf.training.stages import Schedule
 
 # Section 4.
@@ -32,16 +32,13 @@ both_networks = pytest.mark.parametrize("network", [(), ("paper/alexnet",)], ids
 @functools.cache
 def build(*names):
     """The detector without its weights, its roles, and the stages that apply to it."""
-    try:
-        parse_config([f"gin/{name}.gin" for name in names])
+    with gin_config([f"gin/{name}.gin" for name in names]):
         run, roles, people = gin.get_bindings("train"), None, {}
         if "roles" in run:
             roles = run["roles"](list(itertools.starmap(Category, enumerate(CLASSES))), [])
             people = {"person": roles.person, "add_ons": roles.add_ons}
         detector = run["detector"](CLASSES, **people)
-    finally:
-        gin.clear_config()
-    stages = [s for s in run["stages"] if any(o.reads(detector) for o in s.objectives)]
+    stages = [s for s in run["stages"] if any(o.applies_to(detector) for o in s.objectives)]
     return SimpleNamespace(**run | {"detector": detector, "stages": stages, "roles": roles})
 
 
@@ -165,7 +162,7 @@ def test_person_context(network):
 
 def test_the_form_overlay_gives_the_default_detector_the_papers_contexts():
     def settings(context):
-        own = context.settings() | {"network": None}
+        own = describe(context)["settings"] | {"network": None}
         if "predictor" in own:
             own["predictor"]["settings"]["network"] = None
         return own
@@ -197,4 +194,4 @@ def test_they_are_found_quietly_from_any_folder(tmp_path, monkeypatch, caplog):
     assert build.__wrapped__("paper/baseline").detector.coder.per_class
     assert not caplog.records
     with pytest.raises(UserError, match=r"These ship with ctx_tf: .*gin/paper/lsc\.gin"):
-        parse_config(["gin/paper/lcs.gin"])
+        build("paper/lcs")

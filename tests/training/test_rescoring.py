@@ -4,8 +4,7 @@ import tensorflow as tf
 from detectors import noise_inputs, small_detector
 
 from ctx_tf.errors import UserError
-from ctx_tf.models.proposals.base import FileProposer
-from ctx_tf.models.scene import Scene
+from ctx_tf.models.proposals.files import FileProposer
 from ctx_tf.ops.matching import Truth
 from ctx_tf.training.objectives import DetectionLoss
 from ctx_tf.training.rescoring import RescoringLoss
@@ -22,11 +21,12 @@ ROWS = [
 
 
 @pytest.fixture(scope="module")
-def scene():
+def loss_of():
     boxes, labels, scores = (tf.constant([column]) for column in zip(*ROWS, strict=True))
     given = {"boxes": tf.cast(boxes, tf.float32), "labels": labels, "scores": scores}
     detector = small_detector(proposer=FileProposer(len(ROWS), scored=True))
-    return Scene(detector, noise_inputs(1) | {"given": given | {"valid": scores > 0}})
+    inputs = noise_inputs(1) | {"external_boxes": given | {"valid": scores > 0}}
+    return lambda loss, truth: loss(detector, detector.forward(inputs | {"truth": truth}))
 
 
 def truth(valid, crowd):
@@ -34,17 +34,17 @@ def truth(valid, crowd):
     return Truth(*(tf.constant(field)[None] for field in fields))
 
 
-def test_each_object_has_one_right_box_whose_target_grows_with_its_fit(scene):
-    loss = RescoringLoss()(scene, truth([True, False], [False, True]), None)["class"]
+def test_each_object_has_one_right_box_whose_target_grows_with_its_fit(loss_of):
+    loss = loss_of(RescoringLoss(), truth([True, False], [False, True]))["class"]
     likelihoods = [0.7, 0.6**0.75 * 0.4**0.25, 0.1, 0.8]
     np.testing.assert_allclose(loss, [-np.log(likelihoods).mean()], rtol=1e-4)
 
 
-def test_without_objects_every_box_is_wrong(scene):
-    loss = RescoringLoss()(scene, truth([False] * 2, [False] * 2), None)["class"]
+def test_without_objects_every_box_is_wrong(loss_of):
+    loss = loss_of(RescoringLoss(), truth([False] * 2, [False] * 2))["class"]
     np.testing.assert_allclose(loss, [-np.log([0.7, 0.4, 0.1, 0.8, 0.2]).mean()], rtol=1e-4)
 
 
-def test_the_loss_for_plain_proposals_is_refused(scene):
+def test_the_loss_for_plain_proposals_is_refused(loss_of):
     with pytest.raises(UserError, match=r"gin/results\.gin"):
-        DetectionLoss()(scene, truth([True] * 2, [False] * 2), None)
+        loss_of(DetectionLoss(), truth([True] * 2, [False] * 2))

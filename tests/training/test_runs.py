@@ -3,7 +3,6 @@
 import json
 import os
 import random
-import shutil
 import signal
 import socket
 import subprocess
@@ -16,7 +15,10 @@ import pytest
 from runs import arguments, train
 
 from ctx_tf.models import storage
+from ctx_tf.models.weights_file import read_arrays
 from ctx_tf.training.run_dir import CHECKPOINT_FILE
+
+pytestmark = pytest.mark.slow
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "train.py"
 STEPS = {"base": 6, "prior": 3, "mil": 3, "add_ons": 3, "context": 4, "links": 3}
@@ -55,7 +57,7 @@ def start(tmp_path):
 def wait_for_checkpoint(folder, stage, process):
     while process.poll() is None:
         try:
-            if storage.read_arrays(folder / CHECKPOINT_FILE)[1]["stage"] == stage:
+            if read_arrays(folder / CHECKPOINT_FILE)[1]["stage"] == stage:
                 return
         except FileNotFoundError:
             pass
@@ -136,15 +138,6 @@ def test_a_folder_with_another_run_is_refused(unbroken, capsys, binding, named):
     assert before == {path: path.read_bytes() for path in unbroken.glob("*.*")}
 
 
-def test_a_run_saved_without_class_distances_resumes(unbroken, tmp_path):
-    folder = shutil.copytree(unbroken, tmp_path / "run")
-    arrays, saved = storage.read_model(folder)
-    del saved["roles"]["class_distances"], saved["run"]["config"]["roles"]["class_distances"]
-    storage.write_arrays(folder / storage.MODEL_FILE, arrays, saved)
-    assert train(folder, "gin/full.gin", steps=STEPS, params=PARAMS) == 0
-    assert_same_model(folder, unbroken, 0)
-
-
 def test_the_control_from_a_context_run_is_the_control_from_scratch(unbroken, tmp_path, capsys):
     files, options = ("gin/full.gin", "gin/control.gin"), {"steps": STEPS, "params": PARAMS}
     assert train(tmp_path / "reused", *files, **options, flags=[f"--init_from={unbroken}"]) == 0
@@ -159,35 +152,17 @@ def test_the_control_from_a_context_run_is_the_control_from_scratch(unbroken, tm
     assert_same_model(tmp_path / "reused", tmp_path / "fresh", 1e-7)
 
 
-def test_a_loss_that_overflows_is_named_and_the_checkpoint_stays_good(tmp_path, capsys):
-    params = [*PARAMS, "base/Stage.learning_rate=1e30", "Stage.weight_decay=0"]
-    assert train(tmp_path, "gin/lsc.gin", steps=STEPS, params=params) == 1
-    assert "the first_pass_class loss" in capsys.readouterr().err
-    arrays, place = storage.read_arrays(tmp_path / CHECKPOINT_FILE)
-    assert place == {"stage": "base", "step": 1}
-    assert all(np.isfinite(array).all() for array in arrays.values())
+def test_a_loss_that_overflows_is_named(tmp_path, capsys):
+    params = ["FirstPassLoss.positive_weight=3e38"]
+    assert train(tmp_path, "gin/base.gin", params=params) == 1
+    assert "overflowed: the first_pass_class loss" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    ("file", "binding", "named"),
-    [
-        ("gin/nowhere.gin", "train.seed=1", "no gin file gin/nowhere.gin"),
-        ("gin/lsc.gin", "Rpn.cuont=3", "cuont"),
-        ("gin/lsc.gin", "Rnp.count=3", "Rnp"),
-        ("gin/lsc.gin", "Rpn.count=(3", "gin config"),
-        ("gin/lsc.gin", "bsae/Stage.epochs=3", "bsae"),
-        ("gin/lsc.gin", "base/Stage.learns=['nekc']", "nekc"),
-        ("gin/control.gin", "train.seed=1", "overlay"),
-        ("gin/person.gin", "choose_roles.person='worker'", "worker"),
-    ],
-)
-def test_a_mistake_in_the_config_is_named(tmp_path, capsys, file, binding, named):
-    assert train(tmp_path, file, params=[binding]) == 1
-    assert named in capsys.readouterr().err.partition("Error: ")[2]
-
-
-def test_a_folder_of_other_files_is_left_alone(tmp_path, capsys):
-    (tmp_path / "metrics.json").write_text("mine")
-    assert train(tmp_path, "gin/lsc.gin") == 1
-    assert "holds other files" in capsys.readouterr().err
-    assert [path.name for path in tmp_path.iterdir()] == ["metrics.json"]
+@pytest.mark.parametrize("onednn", "01")
+def test_ruined_weights_are_never_saved(start, tmp_path, onednn):
+    """oneDNN's ReLU gives 0 for NaN, so the losses may stay finite."""
+    params = "base/Stage.learning_rate=1e30", "Stage.weight_decay=0"
+    assert start(*params, TF_ENABLE_ONEDNN_OPTS=onednn).wait(600) == 1
+    assert "step 1 of stage 'base'. This overflowed: the weight" in (tmp_path / "log").read_text()
+    assert not (tmp_path / "run" / CHECKPOINT_FILE).exists()
+    assert max(np.abs(x).max() for x in storage.read_model(tmp_path / "run")[0].values()) < 100

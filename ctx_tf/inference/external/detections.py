@@ -17,7 +17,7 @@ from ctx_tf.data.readers.draft import listing
 from ctx_tf.data.results import Row, id_key, image_key, load_rows, to_corners
 from ctx_tf.errors import UserError
 from ctx_tf.inference.external.matching import examples_of, match_images
-from ctx_tf.structures.detections import NO_OWNER, Detections, Id
+from ctx_tf.structures.detections import Detections, Id
 
 logger = logging.getLogger(__name__)
 
@@ -41,22 +41,20 @@ class Theirs(NamedTuple):
     rows: Sequence[Row] = ()
     """As their file has them."""
 
-    def revised(
-        self, scores: NDArray[np.floating], owners: NDArray[np.int32], sureness: NDArray[Any]
-    ) -> tuple[Detections, list[Row]]:
-        """With our scores and links, which are in the same order and may be padded. Best first."""
-        scores = np.where(self.labels < 0, self.scores, scores[: len(self.scores)])
-        order = np.argsort(-scores, kind="stable")
-        places = np.append(np.argsort(order), NO_OWNER).astype(np.int32)
+    def revised(self, padded: Any, items: Sequence[str]) -> tuple[Detections, Sequence[Row]]:
+        """With the scores, links and verdicts of the model's padded output, in the same order."""
+        count = len(self.scores)
         found = Detections(
-            self.boxes[order],
-            scores[order],
-            [self.category_ids[n] for n in order],
-            [self.names[n] for n in order],
-            places[owners[order]],
-            sureness[order],
+            self.boxes,
+            np.where(self.labels < 0, self.scores, padded.scores[:count]),
+            self.category_ids,
+            self.names,
+            padded.owners[:count],
+            padded.owner_scores[:count],
+            dict(zip(items, padded.p_lacks[:count].T, strict=False)),
+            dict(zip(items, padded.verdicts[:count].T, strict=False)),
         )
-        return found, [self.rows[n] for n in order] if self.rows else []
+        return found, self.rows
 
 
 def theirs_from_record(record: Any, categories: Sequence[Category]) -> Theirs:

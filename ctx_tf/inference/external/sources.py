@@ -20,7 +20,7 @@ from ctx_tf.inference.external.detections import (
     theirs_from_record,
 )
 from ctx_tf.inference.external.matching import example_of, examples_of, match_images
-from ctx_tf.models.storage import Model
+from ctx_tf.models.storage import TrainedDetector
 from ctx_tf.structures.detections import Id
 
 
@@ -31,7 +31,7 @@ class Given(NamedTuple):
 
 
 def read_given(
-    model: Model,
+    model: TrainedDetector,
     images: Sequence[Any],
     proposals: Any,
     box_order: str | None,
@@ -75,7 +75,7 @@ def _is_path(value: Any) -> bool:
     return isinstance(value, str | os.PathLike)
 
 
-def _from_memory(model: Model, entry: Any, are_results: bool) -> Proposed | Theirs:
+def _from_memory(model: TrainedDetector, entry: Any, are_results: bool) -> Proposed | Theirs:
     proposer: Any = model.detector.proposer
     if not are_results and not proposer.scored:
         return Proposed(checked_boxes(entry))
@@ -89,7 +89,7 @@ def _from_memory(model: Model, entry: Any, are_results: bool) -> Proposed | Thei
 
 
 def _read_proposals(
-    model: Model,
+    model: TrainedDetector,
     sources: Sequence[Path],
     images: Sequence[Path],
     dataset: Dataset | None,

@@ -2,21 +2,21 @@
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import keras
 import tensorflow as tf
 
 from ctx_tf.errors import UserError
-from ctx_tf.layers.base import Part, configurable, output_layer
+from ctx_tf.layers.base import Part, output_layer, per_class
 from ctx_tf.models.contexts.own_network import OwnNetwork
-from ctx_tf.models.heads.box_head import BoxHead
+from ctx_tf.models.forward_pass import BaseDetector, ForwardPass
+from ctx_tf.models.heads.box_head import BoxHead, Head
+from ctx_tf.models.heads.selection import Selection
 from ctx_tf.ops import boxes as box_ops
 from ctx_tf.ops.pooling import crop_and_resize_max
 from ctx_tf.ops.tensors import batch_gather, in_xla, masked_top_k, shape_list
-
-if TYPE_CHECKING:
-    from ctx_tf.models.scene import Scene
+from ctx_tf.settings import Count, Positive, Share, configurable
 
 Pool = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 """Pools boxes [B, K, 4] as seen in the views of the people [B, K]."""
@@ -55,23 +55,23 @@ class AddOnPredictor(Part):
             `crop_width` and `width`.
     """
 
+    default_name = "add_ons"
+
     def __init__(
         self,
-        crop_size: int | None = None,
-        crop_width: int | None = 128,
-        steps: int = 2,
-        enlargement: float = 1.2,
-        zoom: float = 0.6,
-        width: int = 256,
-        max_people: int = 16,
-        person_threshold: float = 0.3,
-        max_refined: int | None = 32,
+        crop_size: Count | None = None,
+        crop_width: Count | None = 128,
+        steps: Literal[1, 2] = 2,
+        enlargement: Positive = 1.2,
+        zoom: Positive = 0.6,
+        width: Count = 256,
+        max_people: Count = 16,
+        person_threshold: Share = 0.3,
+        max_refined: Count | None = 32,
         network: OwnNetwork | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**{"name": "add_ons", **kwargs})
-        if steps not in (1, 2):
-            raise UserError(f"AddOnPredictor.steps must be 1 or 2, not {steps}.")
+        super().__init__(**kwargs)
         self.crop_size, self.crop_width, self.steps = crop_size, crop_width, steps
         self.enlargement, self.zoom, self.width = enlargement, zoom, width
         self.max_people, self.person_threshold = max_people, person_threshold
@@ -79,29 +79,29 @@ class AddOnPredictor(Part):
         if network is not None and not crop_size:
             raise UserError("AddOnPredictor.network needs a crop_size.")
 
-    def attach(self, classes: int, pool_size: int) -> None:
-        self._classes = classes
-        self.head = BoxHead(self.width, pool_size) if self.network is None else None
-        self.presence = output_layer(classes, "presence", 0.01, _PRESENCE_BIAS)
-        self.first = output_layer(4 * classes, "first", 0.001)
-        self.second = output_layer(4 * classes, "second", 0.001) if self.steps == 2 else None
+    def attach(self, base: BaseDetector) -> None:
+        self.people = Selection(self.max_people, self.person_threshold)
+        self._classes, boxes = len(base.add_ons), per_class(base.add_ons, 4)
+        self.head = BoxHead(self.width, base.head.pool_size) if self.network is None else None
+        self.presence = output_layer(per_class(base.add_ons), "presence", 0.01, _PRESENCE_BIAS)
+        self.first = output_layer(boxes, "first", 0.001)
+        self.second = output_layer(boxes, "second", 0.001) if self.steps == 2 else None
         self.reduce = None
         if self.crop_size and self.crop_width and self.network is None:
             self.reduce = keras.layers.Dense(self.crop_width, name="reduce")
 
     @property
-    def _fc(self) -> BoxHead:
+    def _fc(self) -> Head:
         head = self.head if self.network is None else self.network.head
         assert head is not None
         return head
 
-    @property
-    def reads(self) -> str:
-        """The piece of the scene that it looks at."""
-        return "image" if self.crop_size else "features"
-
     def guess(
-        self, scene: "Scene", people: tf.Tensor, valid: tf.Tensor, refine: tf.Tensor | None = None
+        self,
+        forward: ForwardPass,
+        people: tf.Tensor,
+        valid: tf.Tensor,
+        refine: tf.Tensor | None = None,
     ) -> Guesses:
         """Looks at people [B, P, 4].
 
@@ -109,12 +109,12 @@ class AddOnPredictor(Part):
             refine: [B, P, A] marks the pairs for the second step. By default, the likeliest.
         """
         batch, count, _ = shape_list(people)
-        views = box_ops.clip(box_ops.enlarge(people, self.enlargement), scene.image_size)
-        pool: Pool = lambda boxes, _: scene.pool(boxes)  # noqa: E731
+        views = box_ops.clip(box_ops.enlarge(people, self.enlargement), forward.image_size)
+        pool: Pool = lambda boxes, _: forward.pool(boxes)  # noqa: E731
         if self.crop_size:
-            pool = self._crop_pool(scene, views, valid)
+            pool = self._crop_pool(forward, views, valid)
         everyone = tf.broadcast_to(tf.range(count), [batch, count])
-        features = self._fc(pool(views, everyone), scene.seeds)
+        features = self._fc(pool(views, everyone), forward.seeds)
         logits = self.presence(features)
         first = tf.reshape(self.first(features), [batch, count, self._classes, 4])
         first += tf.constant([0, 0, math.log(self.zoom), math.log(self.zoom)])
@@ -128,7 +128,7 @@ class AddOnPredictor(Part):
         person, label = pairs // self._classes, pairs % self._classes
         flat_first = tf.stop_gradient(tf.reshape(first, [batch, every, 4]))
         windows = box_ops.decode(batch_gather(flat_first, pairs), batch_gather(people, person))
-        deltas = self.second(self._fc(pool(windows, person), scene.seeds))
+        deltas = self.second(self._fc(pool(windows, person), forward.seeds))
         deltas = tf.reshape(deltas, [*shape_list(pairs), self._classes, 4])
         boxes = box_ops.decode(tf.gather(deltas, label, batch_dims=2), windows)
         refined = box_ops.encode(boxes, batch_gather(people, person))
@@ -136,13 +136,11 @@ class AddOnPredictor(Part):
         change = tf.matmul(placement, refined - batch_gather(flat_first, pairs), transpose_a=True)
         return Guesses(logits, first, tf.reshape(flat_first + change, shape_list(first)))
 
-    def _crop_pool(self, scene: "Scene", views: tf.Tensor, valid: tf.Tensor) -> Pool:
+    def _crop_pool(self, forward: ForwardPass, views: tf.Tensor, valid: tf.Tensor) -> Pool:
         """Runs the trunk on each person's crop, and pools from its last map."""
-        size, trunk = self.crop_size, (self.network or scene.detector).trunk
+        size, trunk = self.crop_size, (self.network or forward.base).trunk
         assert size is not None
-        crops = crop_and_resize_max(
-            [tf.cast(scene.inputs["image"], tf.float32)], [1], views, size, 1
-        )
+        crops = crop_and_resize_max([tf.cast(forward.image, tf.float32)], [1], views, size, 1)
         crops = tf.reshape(crops, [-1, size, size, 3])
         if in_xla():
             maps = trunk(crops)[-1]

@@ -1,66 +1,59 @@
-"""The one shape that every context has. B images, N regions, K classes."""
+"""The one shape that every context has."""
 
-from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Collection
+from typing import Any
 
 import keras
-import tensorflow as tf
 
-from ctx_tf.layers.base import Part
-from ctx_tf.models.heads.selection import Found
-
-if TYPE_CHECKING:
-    from ctx_tf.models.detector import Detector
-    from ctx_tf.models.scene import Scene
-
-Tensors = dict[str, tf.Tensor]
-
-
-class Advice(NamedTuple):
-    """What a context says about each region."""
-
-    features: tf.Tensor | None = None
-    """[B, N, F] to join to fc7, for both the classifier and the box regressor."""
-    logits: tf.Tensor | None = None
-    """[B, N, 1 + K] to add to the class logits."""
-    named: Mapping[str, tf.Tensor] = {}
-    """Intermediate results, for drawing."""
-
-
-class Links(NamedTuple):
-    owners: tf.Tensor
-    """[B, D] index of the detection that wears or holds each one, or -1."""
-    scores: tf.Tensor
+from ctx_tf.layers.base import Label, Part, per_class
+from ctx_tf.models.forward_pass import BaseDetector, ForwardPass
+from ctx_tf.structures.tensors import ContextOutput, PaddedDetections, Tensors
 
 
 class Context(Part):
-    """A context works in two steps, so that the costly first can be cached while it is frozen."""
+    """Says something about each region from what lies around it. Only `call` is required.
 
-    observes: tuple[str, ...] = ()
-    """The pieces of the scene that `observe` reads: "image", "features" or "regions"."""
-    observers: tuple[str, ...] = ()
-    """The names of this context's parts that `observe` uses."""
-    links_objects = False
-    """Whether it has `link`."""
+    Attributes:
+        part_names: The names that `parts` may give, if it gives several.
+        items: The add-ons on which `link` gives verdicts.
+    """
 
-    def attach(self, detector: "Detector") -> None:
-        """Makes its layers. Making them earlier would shift the base detector's random start."""
+    part_names: tuple[str, ...] = ()
+    items: tuple[str, ...] = ()
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._allow_non_tensor_positional_args = True
+
+    def attach(self, base: BaseDetector) -> None:
+        """Makes the layers that depend on the detector, such as those with an output a class."""
+
+    def extract_features(self, forward: ForwardPass) -> Tensors:
+        """The costly work on pixels or maps, which `call` reads as `forward[self.name]`.
+
+        Training caches the result while the base detector and `extractor_parts` are frozen.
+        """
+        return {}
+
+    def call(self, forward: ForwardPass) -> ContextOutput:
+        """What it says about each of `forward.regions`."""
+        raise NotImplementedError
+
+    def link(self, forward: ForwardPass, detections: PaddedDetections) -> PaddedDetections:
+        """The detections with their owners and verdicts."""
+        return detections
 
     def parts(self) -> dict[str, keras.Layer]:
-        """Its layers, under the names by which stages train them."""
-        return {}
+        """Its layers by name. By default it is one part, which learns with the final classifier."""
+        return {self.name: self}
 
-    def begin_stage(self, detector: "Detector", learns: Collection[str]) -> None:
+    def extractor_parts(self) -> Collection[str]:
+        """The parts that `extract_features` uses."""
+        return self.parts()
+
+    def begin_stage(self, base: BaseDetector, learns: Collection[str]) -> None:
         """Called before the first step of a stage that trains the parts `learns`."""
 
-    def observe(self, scene: "Scene") -> Tensors:
-        """Everything that it needs from the pixels and feature maps."""
-        return {}
-
-    def advise(self, scene: "Scene") -> Advice:
-        """Its advice, from `scene.regions` and `scene.observed(self)` alone."""
-        raise NotImplementedError
-
-    def link(self, scene: "Scene", found: Found, threshold: tf.Tensor) -> Links:
-        """Who holds what among the detections. Owners score `threshold` or more."""
-        raise NotImplementedError
+    def feature_labels(self, width: int) -> list[Label]:
+        """What its features stand for, so that `--init_from` matches them up."""
+        return per_class([None], width)

@@ -1,6 +1,6 @@
 """Choosing each object's person (end of section 4.3). B images, D detections.
 
-Pair tensors are [B, D, D], with the object on the first axis and the person on the second.
+Pair tensors are [B, D, K]: each object against K people who might own it.
 """
 
 from typing import Any, NamedTuple
@@ -8,12 +8,17 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from ctx_tf.layers.base import Part, configurable, output_layer
+from ctx_tf.layers.base import Part, label, output_layer, per_class
+from ctx_tf.models.forward_pass import BaseDetector
 from ctx_tf.ops import boxes as box_ops
 from ctx_tf.ops import relations
+from ctx_tf.ops.tensors import batch_gather, shape_list
+from ctx_tf.settings import Count, Share, configurable
 
 EXCLUDED = -1e9
 _TINY = 1e-4
+_NEAREST = 32
+_CUES = 16
 
 
 class Pairs(NamedTuple):
@@ -22,6 +27,8 @@ class Pairs(NamedTuple):
     scores: tf.Tensor
     kinds: tf.Tensor
     """[B, D, A] one-hot add-on class, and zero for other detections."""
+    people: tf.Tensor
+    """The index of each pair's person among the detections."""
     allowed: tf.Tensor
     """Marks the pairs of an add-on and a person who may own it."""
     squared_miss: tf.Tensor
@@ -30,37 +37,64 @@ class Pairs(NamedTuple):
     """That prediction's p_id, and 0 for a person whom the predictor did not look at."""
 
 
+def nearest_people(boxes: tf.Tensor, owns: tf.Tensor, limited: bool) -> tuple[tf.Tensor, tf.Tensor]:
+    """For each box the indices of those that `owns` marks, nearest first, and which are real.
+
+    With `limited` there are only a few, so that a crowd costs in proportion to its size.
+    """
+    count = shape_list(boxes)[1]
+    if limited:
+        count = min(count, _NEAREST) if isinstance(count, int) else tf.minimum(count, _NEAREST)
+    nearness = -_overhang(boxes[:, :, None], boxes[:, None])
+    top = tf.math.top_k(tf.where(owns[:, None], nearness, EXCLUDED), count)
+    return top.indices, top.values > EXCLUDED
+
+
 @configurable
 class Linker(Part):
     """A small network that weighs the heatmap's evidence together with the boxes' geometry.
 
     Args:
         unowned_above: An object gets no owner where the probability of that is above this.
+        min_score: Nor where its likeliest owner's probability is below this.
     """
 
-    def __init__(self, width: int = 64, unowned_above: float = 0.5, **kwargs: Any) -> None:
-        super().__init__(**{"name": "links", **kwargs})
-        self.width, self.unowned_above = width, unowned_above
+    default_name = "links"
 
-    def attach(self) -> None:
+    def __init__(
+        self, width: Count = 64, unowned_above: Share = 0.5, min_score: Share = 0.0, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self.width, self.unowned_above, self.min_score = width, unowned_above, min_score
+
+    def attach(self, base: BaseDetector) -> None:
         self.hidden = [
             keras.layers.Dense(self.width, "relu", dtype="float32", name=f"hidden{i}")
             for i in range(2)
         ]
+        label(self.hidden[0], inputs=per_class([None], _CUES) + per_class(base.add_ons))
         self.owner = output_layer(1, "owner")
 
+    def choose(self, pairs: Pairs) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        """[B, D] each object's likeliest pair, its probability, and whether it is a link."""
+        chances = tf.nn.softmax(self.logits(pairs))
+        scores = tf.reduce_max(chances[..., :-1], axis=-1)
+        owned = (chances[..., -1] <= self.unowned_above) & (scores >= self.min_score)
+        owned &= tf.reduce_any(pairs.allowed, axis=-1)
+        return tf.argmax(chances[..., :-1], -1, tf.int32), scores, owned
+
     def logits(self, pairs: Pairs) -> tf.Tensor:
-        """[B, D, D + 1]: each person's logit, then that of having no owner."""
-        objects, people = pairs.boxes[:, :, None], pairs.boxes[:, None]
+        """[B, D, K + 1]: each person's logit, then that of having no owner."""
+        objects, people = pairs.boxes[:, :, None], batch_gather(pairs.boxes, pairs.people)
         person_size = tf.sqrt(tf.reduce_prod(box_ops.sides(people), axis=-1))
         object_size = tf.sqrt(tf.reduce_prod(box_ops.sides(objects), axis=-1))
-        low, high = people[..., :2], people[..., 2:]
-        # Eq. 1 on boxes, and the gap between them.
-        overhang = _length(tf.maximum(low - objects[..., :2], objects[..., 2:] - high))
-        gap = _length(tf.maximum(low - objects[..., 2:], objects[..., :2] - high))
+        overhang = _overhang(objects, people)
+        gap = _length(
+            tf.maximum(people[..., :2] - objects[..., 2:], objects[..., :2] - people[..., 2:])
+        )
         apart = _length(tf.abs(box_ops.centres(objects) - box_ops.centres(people)))
-        inside = box_ops.coverage(pairs.boxes, pairs.boxes)
-        layout = tf.unstack(relations.layout(pairs.boxes, pairs.boxes), axis=-1)
+        inside = box_ops.coverage(objects, people)[:, :, 0]
+        layout = tf.unstack(relations.damp(box_ops.encode(objects, people)), axis=-1)
         width, height = tf.unstack(box_ops.sides(people), axis=-1)
         seen = tf.cast(pairs.confidences > 0, tf.float32)
 
@@ -78,25 +112,26 @@ class Linker(Part):
             behind_nearest(overhang),
             behind_nearest(apart),
             tf.math.log(width / height),
-            pairs.scores[:, None] * 2,
+            batch_gather(pairs.scores, pairs.people) * 2,
             seen,
             seen * _damped(tf.sqrt(pairs.squared_miss) / height),
             seen * tf.math.log(pairs.confidences + _TINY) / 3,
         ]
-        zeros = tf.zeros_like(inside)
-        x = tf.concat(
-            [
-                tf.stack([cue + zeros for cue in cues], -1),
-                pairs.kinds[:, :, None] + zeros[..., None],
-            ],
-            axis=-1,
-        )
+        kinds = pairs.kinds[:, :, None] + tf.zeros_like(inside)[..., None]
+        x = tf.concat([tf.stack(cues, -1), kinds], axis=-1)
         for layer in self.hidden:
             x = layer(x)
         # The network corrects a plain box rule, which is therefore what little data falls back to.
         rule = 2 + inside - 2 * _damped(gap / person_size) - behind_nearest(overhang)
         logits = tf.where(pairs.allowed, rule + self.owner(x)[..., 0], EXCLUDED)
         return tf.pad(logits, [[0, 0], [0, 0], [0, 1]])
+
+
+def _overhang(objects: tf.Tensor, people: tf.Tensor) -> tf.Tensor:
+    """Eq. 1 on boxes: how far an object reaches out of a person."""
+    return _length(
+        tf.maximum(people[..., :2] - objects[..., :2], objects[..., 2:] - people[..., 2:])
+    )
 
 
 def _length(offsets: tf.Tensor) -> tf.Tensor:

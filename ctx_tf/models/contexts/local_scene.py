@@ -1,25 +1,27 @@
 """Local Scene Context (section 5). B images, N regions, T context regions."""
 
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
 from ctx_tf.layers import NoisyOr, RelationContext
-from ctx_tf.layers.base import configurable, output_layer
+from ctx_tf.layers.base import label, output_layer, per_class
 from ctx_tf.layers.noisy_or import Presence
-from ctx_tf.models.contexts.base import Advice, Context, Tensors
+from ctx_tf.models.contexts.base import Context
 from ctx_tf.models.contexts.own_network import OwnNetwork
 from ctx_tf.models.contexts.peers import Peers
 from ctx_tf.models.contexts.scene_prior import ScenePrior
+from ctx_tf.models.forward_pass import BaseDetector, ForwardPass
 from ctx_tf.ops import boxes as box_ops
 from ctx_tf.ops.nms import nms
 from ctx_tf.ops.tensors import batch_gather, masked_top_k
-
-if TYPE_CHECKING:
-    from ctx_tf.models.detector import Detector
-    from ctx_tf.models.scene import Scene
+from ctx_tf.settings import Natural, Share, configurable
+from ctx_tf.structures.tensors import (
+    ContextOutput,
+    Tensors,
+)
 
 configurable(RelationContext)
 
@@ -44,68 +46,73 @@ class LocalSceneContext(Context):
         prior, peers: Two further terms on the class scores, which the paper lacks.
     """
 
+    default_name = "local_scene"
+    part_names = ("mil", "mil_network", "prior", "relations", "scene_scores", "peers")
+
     def __init__(
         self,
         relations: RelationContext,
-        regions: int = 15,
-        nms_iou: float | None = None,
+        regions: Natural = 15,
+        nms_iou: Share | None = None,
         scores_only: bool = False,
         network: OwnNetwork | None = None,
         prior: ScenePrior | None = None,
         peers: Peers | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**{"name": "local_scene", **kwargs})
+        super().__init__(**kwargs)
         self.relations, self.regions = relations, regions
         self.nms_iou, self.scores_only, self.network = nms_iou, scores_only, network
         self.prior, self.peers = prior, peers
         self.has_network = bool(regions) and network is not None
-        if self.has_network:
-            self.observes, self.observers = ("image", "regions"), ("mil", "mil_network")
-        if prior is not None:
-            self.observes, self.observers = (*self.observes, "features"), (*self.observers, "prior")
 
-    def attach(self, detector: "Detector") -> None:
-        classes = len(detector.classes)
-        self.mil = NoisyOr(classes, detector.proposer.count, name="mil") if self.regions else None
-        self.scores = output_layer(1 + classes, "scene_scores") if self.scores_only else None
+    def attach(self, base: BaseDetector) -> None:
+        self.mil = self.scores = None
+        if self.regions:
+            self.mil = NoisyOr(len(base.classes), base.proposals, name="mil")
+            label(self.mil.classifier, outputs=per_class(base.classes))
+        if self.scores_only:
+            self.scores = output_layer(per_class([None, *base.classes]), "scene_scores")
         if self.prior is not None:
-            self.prior.attach(detector)
+            self.prior.attach(base)
         if self.peers is not None:
             self.peers.attach()
+
+    def extractor_parts(self) -> Collection[str]:
+        return ("prior", "mil", "mil_network") if self.has_network else ("prior",)
 
     def parts(self) -> dict[str, keras.Layer]:
         network = self.network if self.has_network else None
         layers = self.mil, network, self.relations, self.scores, self.prior, self.peers
         return {layer.name: layer for layer in layers if layer is not None}
 
-    def begin_stage(self, detector: "Detector", learns: Collection[str]) -> None:
+    def begin_stage(self, base: BaseDetector, learns: Collection[str]) -> None:
         if self.network is not None and self.has_network and "mil_network" in learns:
-            self.network.copy(detector)
+            self.network.copy(base)
 
-    def observe(self, scene: "Scene") -> Tensors:
-        seen = Tensors()
+    def extract_features(self, forward: ForwardPass) -> Tensors:
+        extracted = Tensors()
         if self.mil is not None and self.network is not None:
-            regions = scene.regions
-            features = self.network.describe(scene.inputs["image"], regions.boxes, scene.seeds)
-            seen |= self.mil(features, regions.proposed)._asdict()
+            regions = forward.regions
+            features = self.network.box_features(forward.image, regions.boxes, forward.seeds)
+            extracted |= self.mil(features, regions.proposed)._asdict()
         if self.prior is not None:
-            seen["prior"] = self.prior.presence(scene).log_present
-        return seen
+            extracted["prior"] = self.prior.presence(forward).log_present
+        return extracted
 
-    def presence(self, scene: "Scene") -> Presence:
+    def presence(self, forward: ForwardPass) -> Presence:
         if self.has_network:
-            return Presence(*(scene.observed(self)[name] for name in Presence._fields))
+            return Presence(*(forward[self.name][name] for name in Presence._fields))
         assert self.mil is not None
-        return self.mil(scene.regions.features, scene.regions.proposed)
+        return self.mil(forward.regions.features, forward.regions.proposed)
 
-    def context_regions(self, scene: "Scene") -> ContextRegions:
+    def context_regions(self, forward: ForwardPass) -> ContextRegions:
         """The whole image, then the proposals that most surely show some class (section 5.1)."""
-        regions, whole = scene.regions, box_ops.whole(scene.image_size)
+        regions, whole = forward.regions, box_ops.whole(forward.image_size)
         image = ContextRegions(whole, regions.image_features, tf.ones_like(whole[..., 0], tf.bool))
         if not self.regions:
             return image
-        sureness = tf.stop_gradient(tf.reduce_max(self.presence(scene).region_logits, axis=-1))
+        sureness = tf.stop_gradient(tf.reduce_max(self.presence(forward).region_logits, axis=-1))
         if self.nms_iou is None:
             top, real = masked_top_k(sureness, regions.proposed, self.regions)
         else:
@@ -118,16 +125,16 @@ class LocalSceneContext(Context):
         chosen = batch_gather(regions.boxes, top), batch_gather(regions.features, top), real
         return ContextRegions(*(tf.concat(pair, 1) for pair in zip(image, chosen, strict=True)))
 
-    def advise(self, scene: "Scene") -> Advice:
-        return self.advise_from(scene, self.context_regions(scene))
+    def call(self, forward: ForwardPass) -> ContextOutput:
+        return self.from_regions(forward, self.context_regions(forward))
 
-    def advise_from(self, scene: "Scene", context: ContextRegions) -> Advice:
-        features = self.relations(scene.regions.boxes, *context)
-        named = {"boxes": context.boxes, "valid": context.valid}
+    def from_regions(self, forward: ForwardPass, context: ContextRegions) -> ContextOutput:
+        features = self.relations(forward.regions.boxes, *context)
+        regions = {"boxes": context.boxes, "valid": context.valid}
         offsets = [] if self.scores is None else [self.scores(features)]
         if self.prior is not None:
-            offsets.append(self.prior.offsets(scene.observed(self)["prior"]))
+            offsets.append(self.prior.offsets(forward[self.name]["prior"]))
         if self.peers is not None:
-            offsets.append(self.peers.offsets(scene))
+            offsets.append(self.peers.offsets(forward))
         logits = sum(offsets) if offsets else None
-        return Advice(None if self.scores_only else features, logits, named)
+        return ContextOutput(None if self.scores_only else features, logits, regions)

@@ -1,32 +1,38 @@
 """The immediate-neighbourhood baseline of section 5.3. B images, N regions."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import keras
 import tensorflow as tf
 
-from ctx_tf.layers.base import configurable
-from ctx_tf.models.contexts.base import Advice, Context, Tensors
+from ctx_tf.models.contexts.base import Context
+from ctx_tf.models.forward_pass import ForwardPass
 from ctx_tf.ops import boxes as box_ops
-
-if TYPE_CHECKING:
-    from ctx_tf.models.scene import Scene
+from ctx_tf.settings import Positive, configurable
+from ctx_tf.structures.tensors import (
+    ContextOutput,
+    Tensors,
+)
 
 
 @configurable
 class NeighbourhoodContext(Context):
     """Joins fc7 of each box, enlarged by each of `factors` and cut at the border, to its own."""
 
-    observes = ("features", "regions")
+    default_name = "neighbourhood"
 
-    def __init__(self, factors: Sequence[float] = (2, 4), **kwargs: Any) -> None:
-        super().__init__(**{"name": "neighbourhood", **kwargs})
+    def __init__(self, factors: Sequence[Positive] = (2, 4), **kwargs: Any) -> None:
+        super().__init__(**kwargs)
         self.factors = tuple(factors)
 
-    def observe(self, scene: "Scene") -> Tensors:
-        views = (box_ops.enlarge(scene.regions.boxes, factor) for factor in self.factors)
-        described = [scene.describe(box_ops.clip(view, scene.image_size)) for view in views]
-        return {"features": tf.concat(described, axis=-1)}
+    def parts(self) -> dict[str, keras.Layer]:
+        return {}
 
-    def advise(self, scene: "Scene") -> Advice:
-        return Advice(features=scene.observed(self)["features"])
+    def extract_features(self, forward: ForwardPass) -> Tensors:
+        views = (box_ops.enlarge(forward.regions.boxes, factor) for factor in self.factors)
+        features = [forward.box_features(box_ops.clip(view, forward.image_size)) for view in views]
+        return {"features": tf.concat(features, axis=-1)}
+
+    def call(self, forward: ForwardPass) -> ContextOutput:
+        return ContextOutput(features=forward[self.name]["features"])

@@ -1,18 +1,17 @@
 """What the first pass's surest detections say about each box. B images, N regions, K classes."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras
 import tensorflow as tf
 
-from ctx_tf.layers.base import Part, configurable, output_layer
+from ctx_tf.layers.base import Part, output_layer
+from ctx_tf.models.forward_pass import ForwardPass
 from ctx_tf.ops import boxes as box_ops
 from ctx_tf.ops import relations
 from ctx_tf.ops.nms import gather_kept, nms
 from ctx_tf.ops.tensors import batch_gather, shape_list
-
-if TYPE_CHECKING:
-    from ctx_tf.models.scene import Scene
+from ctx_tf.settings import Count, configurable
 
 _SAME_OBJECT_IOU = 0.5
 
@@ -28,8 +27,8 @@ class Peers(Part):
         count: The number of peers.
     """
 
-    def __init__(self, count: int = 24, width: int = 32, **kwargs: Any) -> None:
-        super().__init__(**{"name": "peers", **kwargs})
+    def __init__(self, count: Count = 24, width: Count = 32, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
         self.count, self.width = count, width
 
     def attach(self) -> None:
@@ -39,13 +38,13 @@ class Peers(Part):
         ]
         self.votes = output_layer(2, "votes")
 
-    def offsets(self, scene: "Scene") -> tf.Tensor:
+    def offsets(self, forward: ForwardPass) -> tf.Tensor:
         """[B, N, 1 + K] to add to the logits."""
-        logits, deltas = map(tf.stop_gradient, scene.first_pass)
-        chances, coder = tf.nn.softmax(logits)[..., 1:], scene.detector.coder
+        logits, deltas = map(tf.stop_gradient, forward.first_pass)
+        chances, coder = tf.nn.softmax(logits)[..., 1:], forward.base.coder
         sureness = tf.reduce_max(chances, axis=-1)
-        boxes = coder.decode(coder.select(deltas, tf.argmax(chances, -1)), scene.regions.boxes)
-        kept, real = nms(boxes, sureness, scene.regions.proposed, _SAME_OBJECT_IOU, self.count)
+        boxes = coder.decode(coder.select(deltas, tf.argmax(chances, -1)), forward.regions.boxes)
+        kept, real = nms(boxes, sureness, forward.regions.proposed, _SAME_OBJECT_IOU, self.count)
         peers, their_chances = batch_gather(boxes, kept), gather_kept(chances, kept, real)
         their_sureness = tf.reduce_max(their_chances, axis=-1)[:, None]
 

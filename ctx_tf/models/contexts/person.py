@@ -1,26 +1,24 @@
 """Person Context (section 4). B images, P people, A add-on classes, D detections."""
 
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras
 import tensorflow as tf
 
 from ctx_tf.errors import UserError
 from ctx_tf.layers import Heatmaps
-from ctx_tf.layers.base import configurable
+from ctx_tf.layers.base import Label
 from ctx_tf.layers.heatmaps import Bumps
 from ctx_tf.models.contexts.add_ons import AddOnPredictor
-from ctx_tf.models.contexts.base import Advice, Context, Links, Tensors
-from ctx_tf.models.contexts.linker import EXCLUDED, Linker, Pairs
-from ctx_tf.models.heads.selection import Found, Selection
-from ctx_tf.models.proposals.base import Proposals
+from ctx_tf.models.contexts.base import Context
+from ctx_tf.models.contexts.linker import EXCLUDED, Linker, Pairs, nearest_people
+from ctx_tf.models.contexts.verdicts import judge_by_links
+from ctx_tf.models.forward_pass import BaseDetector, ForwardPass
 from ctx_tf.ops import boxes as box_ops
 from ctx_tf.ops.tensors import batch_gather, shape_list
-
-if TYPE_CHECKING:
-    from ctx_tf.models.detector import Detector
-    from ctx_tf.models.scene import Scene
+from ctx_tf.settings import configurable
+from ctx_tf.structures.tensors import ContextOutput, PaddedDetections, Tensors
 
 configurable(Heatmaps)
 
@@ -35,49 +33,53 @@ class PersonContext(Context):
         linker: None links by the paper's rule, the highest heatmap at the object's centre.
     """
 
-    links_objects = True
+    default_name = "person"
+    part_names = ("add_ons", "links")
 
     def __init__(
         self, predictor: AddOnPredictor, heatmaps: Heatmaps, linker: Linker | None, **kwargs: Any
     ) -> None:
-        super().__init__(**{"name": "person", **kwargs})
+        super().__init__(**kwargs)
         self.predictor, self.heatmaps, self.linker = predictor, heatmaps, linker
-        self.observes = ("regions", predictor.reads)
-        shares_trunk = predictor.crop_size and predictor.network is None
-        self.observers = ("add_ons", "trunk") if shares_trunk else ("add_ons",)
 
-    def attach(self, detector: "Detector") -> None:
-        if detector.person is None:
+    def attach(self, base: BaseDetector) -> None:
+        if base.person is None:
             raise UserError("PersonContext needs `train.roles = @choose_roles`.")
-        self.person_label = detector.classes.index(detector.person)
-        self.add_on_labels = tuple(detector.classes.index(name) for name in detector.add_ons)
-        self.predictor.attach(len(detector.add_ons), detector.head.pool_size)
+        self.person_label, self.add_ons = base.classes.index(base.person), base.add_ons
+        self.add_on_labels = tuple(map(base.classes.index, base.add_ons))
+        self.items = tuple(n for n in base.add_ons if n not in base.absence_classes.values())
+        self.predictor.attach(base)
         if self.linker is not None:
-            self.linker.attach()
+            self.linker.attach(base)
 
     def parts(self) -> dict[str, keras.Layer]:
         return {part.name: part for part in (self.predictor, self.linker) if part is not None}
 
-    def begin_stage(self, detector: "Detector", learns: Collection[str]) -> None:
+    def extractor_parts(self) -> Collection[str]:
+        return ["add_ons"]
+
+    def begin_stage(self, base: BaseDetector, learns: Collection[str]) -> None:
         if self.predictor.network is not None and "add_ons" in learns:
-            self.predictor.network.copy(detector)
+            self.predictor.network.copy(base)
+
+    def feature_labels(self, width: int) -> list[Label]:
+        return [(name, cell) for cell in range(self.heatmaps.size**2) for name in self.add_ons]
 
     def kinds(self, labels: tf.Tensor) -> tf.Tensor:
         """[..., A] marks the add-on class of each class index."""
-        return labels[..., None] == tf.constant(self.add_on_labels)
+        return labels[..., None] == tf.constant(list(self.add_on_labels))
 
-    def observe(self, scene: "Scene") -> Tensors:
+    def extract_features(self, forward: ForwardPass) -> Tensors:
         """Runs the add-on predictor on the people whom the first pass finds among the proposals."""
-        selection = Selection(self.predictor.max_people, self.predictor.person_threshold)
-        proposals = Proposals(scene.regions.boxes, scene.regions.proposed)
-        people = selection.select(
-            proposals, scene.first_pass, scene.detector.coder, scene.image_size, self.person_label
+        proposed = forward.regions._replace(valid=forward.regions.proposed)
+        people = self.predictor.people.select(
+            proposed, forward.first_pass, forward.base.coder, forward.image_size, self.person_label
         )
-        return self.expect(scene, tf.stop_gradient(people.boxes), people.valid)
+        return self.expect(forward, tf.stop_gradient(people.boxes), people.valid)
 
-    def expect(self, scene: "Scene", people: tf.Tensor, valid: tf.Tensor) -> Tensors:
+    def expect(self, forward: ForwardPass, people: tf.Tensor, valid: tf.Tensor) -> Tensors:
         """The people [B, P, 4], with p_id [B, P, A] and both steps' boxes [B, P, A, 4]."""
-        guesses = self.predictor.guess(scene, people, valid)
+        guesses = self.predictor.guess(forward, people, valid)
         return {
             "people": people,
             "confidences": tf.where(valid[..., None], tf.sigmoid(guesses.logits), 0.0),
@@ -85,54 +87,51 @@ class PersonContext(Context):
             "final": box_ops.decode(guesses.final, people[:, :, None]),
         }
 
-    def bumps(self, scene: "Scene") -> Bumps:
-        seen = scene.observed(self)
-        heights = box_ops.sides(seen["people"])[..., 1]
-        return Bumps(box_ops.centres(seen["final"]), seen["confidences"], heights)
+    def bumps(self, forward: ForwardPass) -> Bumps:
+        expected = forward[self.name]
+        heights = box_ops.sides(expected["people"])[..., 1]
+        return Bumps(box_ops.centres(expected["final"]), expected["confidences"], heights)
 
-    def advise(self, scene: "Scene") -> Advice:
-        pooled = self.heatmaps(scene.regions.boxes, *self.bumps(scene))
-        width = self.heatmaps.size**2 * len(self.add_on_labels)
+    def call(self, forward: ForwardPass) -> ContextOutput:
+        pooled = self.heatmaps(forward.regions.boxes, *self.bumps(forward))
+        width = self.heatmaps.size**2 * len(self.add_ons)
         features = tf.reshape(tf.stop_gradient(pooled), [*shape_list(pooled)[:2], width])
-        return Advice(features=features, named=scene.observed(self))
+        return ContextOutput(features, intermediates=forward[self.name])
 
-    def pairs(self, scene: "Scene", found: Found, threshold: tf.Tensor) -> Pairs:
-        """Every detection against every other, with what the predictor expects of each person."""
+    def pairs(self, forward: ForwardPass, found: PaddedDetections, threshold: Any) -> Pairs:
+        """Each detection against its possible owners, with what the predictor expects of them."""
         kinds = self.kinds(found.labels) & found.valid[..., None]
         owns = found.valid & (found.labels == self.person_label) & (found.scores >= threshold)
-        allowed = tf.reduce_any(kinds, axis=-1)[:, :, None] & owns[:, None]
-        kinds = tf.cast(kinds, tf.float32)
-        bumps = self.bumps(scene)
-        overlaps = box_ops.iou(found.boxes, scene.observed(self)["people"])
-        same, seen = tf.argmax(overlaps, axis=-1), tf.reduce_max(overlaps, -1) >= _SAME_PERSON_IOU
-        confidences = tf.where(seen[..., None], batch_gather(bumps.confidences, same), 0.0)
-        kind = tf.argmax(kinds, axis=-1)
+        people, allowed = nearest_people(found.boxes, owns, limited=self.linker is not None)
+        allowed &= tf.reduce_any(kinds, axis=-1, keepdims=True)
 
-        def for_objects(values: tf.Tensor) -> tf.Tensor:
-            """From [B, person, A] to [B, object, person]."""
-            return batch_gather(tf.linalg.matrix_transpose(values), kind)
-
-        expected = tf.stack(
-            [for_objects(x) for x in tf.unstack(batch_gather(bumps.centres, same), axis=-1)], -1
-        )
+        bumps, kinds = self.bumps(forward), tf.cast(kinds, tf.float32)
+        overlaps = box_ops.iou(found.boxes, forward[self.name]["people"])
+        seen = batch_gather(tf.reduce_max(overlaps, -1) >= _SAME_PERSON_IOU, people)
+        same = batch_gather(tf.argmax(overlaps, -1, tf.int32), people)
+        guess = same * len(self.add_ons) + tf.argmax(kinds, -1, tf.int32)[..., None]
+        batch = shape_list(people)[0]
+        expected = batch_gather(tf.reshape(bumps.centres, [batch, -1, 2]), guess)
+        confidences = batch_gather(tf.reshape(bumps.confidences, [batch, -1]), guess)
         miss = tf.reduce_sum((box_ops.centres(found.boxes)[:, :, None] - expected) ** 2, axis=-1)
-        return Pairs(found.boxes, found.scores, kinds, allowed, miss, for_objects(confidences))
+        confidences = tf.where(seen, confidences, 0.0)
+        return Pairs(found.boxes, found.scores, kinds, people, allowed, miss, confidences)
 
-    def link(self, scene: "Scene", found: Found, threshold: tf.Tensor) -> Links:
-        pairs = self.pairs(scene, found, threshold)
-        if self.linker is None:
-            heights = box_ops.sides(found.boxes)[:, None, :, 1]
-            logs = self.heatmaps.log_bump(pairs.squared_miss, pairs.confidences, heights)
-            logs = tf.where(pairs.allowed, logs, EXCLUDED)
-            owned, strengths = tf.reduce_max(logs, axis=-1) > EXCLUDED, tf.exp(logs)
-        else:
-            logits = self.linker.logits(pairs)
-            logs, chances = logits[..., :-1], tf.nn.softmax(logits)
-            owned = tf.reduce_any(pairs.allowed, -1) & (
-                chances[..., -1] <= self.linker.unowned_above
-            )
-            strengths = chances[..., :-1]
-        owners = tf.argmax(logs, axis=-1, output_type=tf.int32)
-        return Links(
-            tf.where(owned, owners, -1), tf.where(owned, tf.reduce_max(strengths, -1), 0.0)
+    def link(self, forward: ForwardPass, detections: PaddedDetections) -> PaddedDetections:
+        threshold = forward.threshold[:, None]
+        pairs = self.pairs(forward, detections, threshold)
+        choose = self._by_heatmap if self.linker is None else self.linker.choose
+        chosen, scores, owned = choose(pairs)
+        owners = tf.gather(pairs.people, chosen, batch_dims=2)
+        linked = detections._replace(
+            owners=tf.where(owned, owners, -1), owner_scores=tf.where(owned, scores, 0.0)
         )
+        return judge_by_links(linked, forward.base, self.items, threshold)
+
+    def _by_heatmap(self, pairs: Pairs) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        """The paper's rule, in the form of `Linker.choose`."""
+        heights = batch_gather(box_ops.sides(pairs.boxes)[..., 1], pairs.people)
+        logs = self.heatmaps.log_bump(pairs.squared_miss, pairs.confidences, heights)
+        logs = tf.where(pairs.allowed, logs, EXCLUDED)
+        highest = tf.reduce_max(logs, axis=-1)
+        return tf.argmax(logs, -1, tf.int32), tf.exp(highest), highest > EXCLUDED

@@ -1,17 +1,15 @@
 """Which classes the image holds, as a prior on every box. B images, K classes."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tensorflow as tf
 
 from ctx_tf.layers import NoisyOr
-from ctx_tf.layers.base import Part, configurable
+from ctx_tf.layers.base import Part, label, per_class
 from ctx_tf.layers.noisy_or import Presence
+from ctx_tf.models.forward_pass import BaseDetector, ForwardPass
 from ctx_tf.ops.tensors import as_cells
-
-if TYPE_CHECKING:
-    from ctx_tf.models.detector import Detector
-    from ctx_tf.models.scene import Scene
+from ctx_tf.settings import NonNegative, configurable
 
 _QUIETEST = 1e-4
 
@@ -27,17 +25,20 @@ class ScenePrior(Part):
         weight: The factor on the image's log probability of a class, in each box's logit for it.
     """
 
-    def __init__(self, weight: float = 0.5, **kwargs: Any) -> None:
-        super().__init__(**{"name": "prior", **kwargs})
+    default_name = "prior"
+
+    def __init__(self, weight: NonNegative = 0.5, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
         self.weight = weight
 
-    def attach(self, detector: "Detector") -> None:
-        self._stride = detector.trunk.strides[-1]
-        height, width = detector.canvases[0]
-        self.cells = NoisyOr(len(detector.classes), height * width // self._stride**2)
+    def attach(self, base: BaseDetector) -> None:
+        self._stride = base.trunk.strides[-1]
+        height, width = base.canvases[0]
+        self.cells = NoisyOr(len(base.classes), height * width // self._stride**2)
+        label(self.cells.classifier, outputs=per_class(base.classes))
 
-    def presence(self, scene: "Scene") -> Presence:
-        cells, on_image = as_cells(scene.features[-1], scene.image_size, self._stride)
+    def presence(self, forward: ForwardPass) -> Presence:
+        cells, on_image = as_cells(forward.features[-1], forward.image_size, self._stride)
         cells = tf.cast(cells, tf.float32)
         cells *= tf.math.rsqrt(tf.reduce_mean(cells**2, -1, keepdims=True) + _QUIETEST)
         return self.cells(cells, on_image)

@@ -1,36 +1,45 @@
 """The Fast R-CNN head. B images, N boxes, K classes; class 0 of the logits is the background."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import tensorflow as tf
 
-from ctx_tf.layers.base import Part, configurable, output_layer
+from ctx_tf.layers.base import Part, output_layer, per_class
 from ctx_tf.ops import boxes as box_ops
 from ctx_tf.ops.tensors import shape_list
+from ctx_tf.settings import Count, Positive, configurable
+from ctx_tf.structures.tensors import (
+    HeadOutputs,
+)
 
 
-class Predictions(NamedTuple):
-    logits: tf.Tensor
-    """[B, N, 1 + K]."""
-    deltas: tf.Tensor
-    """[B, N, K, 4], or [B, N, 1, 4] where the classes share one box."""
+class Head(Part):
+    """`call(pooled, seeds)` turns [B, N, size, size, C] into float32 features [B, N, F].
+
+    `seeds` [B, 2] are for a training step's random draws, and None everywhere else.
+
+    Attributes:
+        pool_size: Cells on each side of a pooled box.
+    """
+
+    default_name = "head"
+    pool_size = 7
 
 
 @configurable
-class BoxHead(Part):
+class BoxHead(Head):
     """Two fully connected layers, fc6 and fc7, over pooled features."""
 
-    def __init__(self, width: int = 1024, pool_size: int = 7, **kwargs: Any) -> None:
-        super().__init__(**{"name": "head", **kwargs})
+    def __init__(self, width: Count = 1024, pool_size: Count = 7, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
         self.width, self.pool_size = width, pool_size
         options = {"activation": "relu", "kernel_initializer": "he_uniform"}
         self.fc6 = keras.layers.Dense(width, name="fc6", **options)
         self.fc7 = keras.layers.Dense(width, name="fc7", **options)
 
     def call(self, pooled: tf.Tensor, seeds: tf.Tensor | None = None) -> tf.Tensor:
-        """[B, N, size, size, C] gives float32 [B, N, width]. Training steps give `seeds` [B, 2]."""
         batch, count, *_, channels = shape_list(pooled)
         flat = tf.reshape(pooled, [-1, self.pool_size**2 * channels])
         return tf.cast(tf.reshape(self.fc7(self.fc6(flat)), [batch, count, self.width]), tf.float32)
@@ -46,10 +55,12 @@ class BoxCoder(Part):
         scales: The factors on the four regression targets.
     """
 
+    default_name = "coder"
+
     def __init__(
-        self, per_class: bool = False, scales: Sequence[float] = (10, 10, 5, 5), **kwargs: Any
+        self, per_class: bool = False, scales: Sequence[Positive] = (10, 10, 5, 5), **kwargs: Any
     ) -> None:
-        super().__init__(**{"name": "coder", **kwargs})
+        super().__init__(**kwargs)
         self.per_class, self.scales = per_class, tuple(map(float, scales))
 
     def encode(self, boxes: tf.Tensor, references: tf.Tensor) -> tf.Tensor:
@@ -67,13 +78,13 @@ class Classifier(Part):
     """The linear classifier and box regressor. With `deviation` 0 its outputs start at zero."""
 
     def __init__(
-        self, classes: int, per_class: bool, deviation: float = 0.0, **kwargs: Any
+        self, classes: Sequence[str], box_a_class: bool, deviation: float = 0.0, **kwargs: Any
     ) -> None:
-        super().__init__(**{"name": "classifier", **kwargs})
-        self.classes, self.per_class, self.deviation = classes, per_class, deviation
-        self.scores = output_layer(1 + classes, "scores", deviation)
-        self.boxes = output_layer(4 * (classes if per_class else 1), "boxes", deviation / 10)
+        super().__init__(**kwargs)
+        self.scores = output_layer(per_class([None, *classes]), "scores", deviation)
+        boxes = per_class(classes if box_a_class else [None], 4)
+        self.boxes = output_layer(boxes, "boxes", deviation / 10)
 
-    def call(self, features: tf.Tensor) -> Predictions:
+    def call(self, features: tf.Tensor) -> HeadOutputs:
         shape = [*shape_list(features)[:2], self.boxes.units // 4, 4]
-        return Predictions(self.scores(features), tf.reshape(self.boxes(features), shape))
+        return HeadOutputs(self.scores(features), tf.reshape(self.boxes(features), shape))

@@ -5,12 +5,12 @@ from typing import Any
 import tensorflow as tf
 
 from ctx_tf.errors import UserError
-from ctx_tf.layers.base import configurable
 from ctx_tf.models import hub
 from ctx_tf.models.heads.box_head import BoxHead
 from ctx_tf.models.trunks.classic import VGG_WEIGHTS
 from ctx_tf.ops.matching import uniform
 from ctx_tf.ops.tensors import shape_list
+from ctx_tf.settings import Count, Share, configurable
 
 _LAYER_NAMES = (
     ("pre_logits.fc1", "pre_logits.fc2"),  # timm's VGG
@@ -33,10 +33,10 @@ class ClassicHead(BoxHead):
 
     def __init__(
         self,
-        width: int = 4096,
-        pool_size: int = 7,
+        width: Count = 4096,
+        pool_size: Count = 7,
         pretrained: str | None = VGG_WEIGHTS,
-        dropout: float = 0.5,
+        dropout: Share = 0.5,
         **kwargs: Any,
     ) -> None:
         super().__init__(width, pool_size, **kwargs)

@@ -1,21 +1,23 @@
 """DETR (Carion et al., 2020) as a proposer. B images, N queries, K classes."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras
 import tensorflow as tf
 
+from ctx_tf.data.names import match_classes
 from ctx_tf.errors import UserError
-from ctx_tf.layers.base import configurable, named_weights, output_layer
+from ctx_tf.layers.base import named_weights, output_layer
 from ctx_tf.layers.transformer import Tokens, TransformerLayer, layer_norm, sine_positions
 from ctx_tf.models import hub
-from ctx_tf.models.proposals.base import Proposals, Proposer
+from ctx_tf.models.forward_pass import BaseDetector, ForwardPass
+from ctx_tf.models.proposals.base import Proposer
 from ctx_tf.ops import boxes as box_ops
 from ctx_tf.ops.tensors import as_cells, shape_list
-
-if TYPE_CHECKING:
-    from ctx_tf.models.detector import Detector
-    from ctx_tf.models.scene import Scene
+from ctx_tf.settings import Count, configurable
+from ctx_tf.structures.tensors import (
+    Proposals,
+)
 
 _COCO_NAMES = (  # noqa: SIM905
     ",person,bicycle,car,motorcycle,airplane,bus,train,truck,boat,traffic light,fire hydrant,,"
@@ -46,16 +48,16 @@ class Detr(Proposer):
         count: N.
     """
 
-    reads = ("features",)
+    cached = True
 
     def __init__(
         self,
         pretrained: str | None = "facebook/detr-resnet-50",
-        width: int = 256,
-        heads: int = 8,
-        layers: int = 6,
-        hidden: int = 2048,
-        count: int = 100,
+        width: Count = 256,
+        heads: Count = 8,
+        layers: Count = 6,
+        hidden: Count = 2048,
+        count: Count = 100,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -84,20 +86,20 @@ class Detr(Proposer):
         )
         self.trainable = False
 
-    def attach(self, detector: "Detector") -> None:
-        ids = {name: i for i, name in enumerate(_COCO_NAMES) if name}
-        if self.pretrained is None:
-            ids = {name.casefold(): i for i, name in enumerate(detector.classes)}
-        if unknown := [name for name in detector.classes if name.casefold() not in ids]:
-            raise UserError(
-                f"DETR knows COCO's 80 classes, and not: {', '.join(unknown[:8])}. For other"
-                " classes, train gin/full.gin."
-            )
-        self._columns = tuple(ids[name.casefold()] for name in detector.classes)
+    def attach(self, base: BaseDetector) -> None:
+        ids = list(range(len(base.classes)))
+        if self.pretrained is not None:
+            ids = [id_ or 0 for id_ in match_classes(base.classes, _COCO_NAMES)]
+            if unknown := [name for name, id_ in zip(base.classes, ids, strict=True) if not id_]:
+                raise UserError(
+                    f"DETR knows COCO's 80 classes, and not: {', '.join(unknown[:8])}. For other"
+                    " classes, train gin/full.gin."
+                )
+        self._columns = tuple(ids)
 
-    def propose(self, scene: "Scene") -> Proposals:
+    def propose(self, forward: ForwardPass) -> Proposals:
         memory = self._encode(
-            scene.features[-1], scene.image_size, scene.detector.trunk.strides[-1]
+            forward.features[-1], forward.image_size, forward.base.trunk.strides[-1]
         )
         positions = tf.cast(self.queries, memory.values.dtype)[None]
         x = tf.zeros([shape_list(memory.values)[0], self.count, self.width], positions.dtype)
@@ -107,7 +109,7 @@ class Detr(Proposer):
         for layer in self.regressor:
             boxes = layer(boxes)
         corners = box_ops.from_centres(boxes[..., :2], boxes[..., 2:])
-        corners = box_ops.rescale(corners, tf.ones_like(scene.image_size), scene.image_size)
+        corners = box_ops.rescale(corners, tf.ones_like(forward.image_size), forward.image_size)
 
         # Every output that is none of our classes counts as background.
         logs = tf.nn.log_softmax(self.classifier(x))

@@ -1,21 +1,23 @@
 """The built-in proposer. B images, A anchors, N proposals."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras
 import tensorflow as tf
 
 from ctx_tf.errors import UserError
-from ctx_tf.layers.base import configurable, output_layer
-from ctx_tf.models.proposals.base import Proposals, Proposer
+from ctx_tf.layers.base import output_layer
+from ctx_tf.models.forward_pass import ForwardPass
+from ctx_tf.models.proposals.base import Proposer
 from ctx_tf.ops import boxes as box_ops
 from ctx_tf.ops.nms import gather_kept, nms
 from ctx_tf.ops.pooling import pack, read_cells
 from ctx_tf.ops.tensors import batch_gather, masked_top_k, shape_list
-
-if TYPE_CHECKING:
-    from ctx_tf.models.scene import Scene
+from ctx_tf.settings import Count, Positive, Share, configurable
+from ctx_tf.structures.tensors import (
+    Proposals,
+)
 
 _MIN_PROPOSAL_SIDE = 1.0
 
@@ -34,12 +36,12 @@ class Rpn(Proposer):
 
     def __init__(
         self,
-        anchor_sizes: Sequence[Sequence[float]] = ((16, 28), (48, 80), (128, 192), (288, 448)),
-        ratios: Sequence[float] = (0.5, 1.0, 2.0),
-        width: int = 128,
-        candidates: int = 500,
-        nms_iou: float = 0.7,
-        count: int = 300,
+        anchor_sizes: Sequence[Sequence[Positive]] = ((16, 28), (48, 80), (128, 192), (288, 448)),
+        ratios: Sequence[Positive] = (0.5, 1.0, 2.0),
+        width: Count = 128,
+        candidates: Count = 500,
+        nms_iou: Share = 0.7,
+        count: Count = 300,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -53,8 +55,12 @@ class Rpn(Proposer):
         )
         self.outputs = output_layer(self._shapes * 5, "outputs", deviation=0.01)
 
-    def propose(self, scene: "Scene") -> Proposals:
-        pyramid, strides, image_size = scene.pyramid, scene.detector.trunk.strides, scene.image_size
+    def propose(self, forward: ForwardPass) -> Proposals:
+        pyramid, strides, image_size = (
+            forward.pyramid,
+            forward.base.trunk.strides,
+            forward.image_size,
+        )
         found = []
         for level, anchors in zip(
             self._levels(pyramid), self.anchors(pyramid, strides), strict=True

@@ -6,10 +6,10 @@ import keras
 import tensorflow as tf
 
 from ctx_tf.errors import UserError
-from ctx_tf.layers.base import configurable
 from ctx_tf.models import hub
-from ctx_tf.models.trunks.resnet import Trunk
+from ctx_tf.models.trunks.base import Trunk
 from ctx_tf.ops.images import normalise
+from ctx_tf.settings import Count, configurable
 
 VGG_WEIGHTS = "timm/vgg16.tv_in1k"
 
@@ -41,7 +41,7 @@ class _ClassicTrunk(Trunk):
     _frozen: int
     """How many of the first convolutions never learn."""
 
-    def __init__(self, pretrained: str | None, thinning: int, **kwargs: Any) -> None:
+    def __init__(self, pretrained: str | None, thinning: Count, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.pretrained, self.thinning = pretrained, thinning
         self.convs = [
@@ -102,7 +102,7 @@ class Vgg16(_ClassicTrunk):
     _frozen = 4
 
     def __init__(
-        self, pretrained: str | None = VGG_WEIGHTS, thinning: int = 1, **kwargs: Any
+        self, pretrained: str | None = VGG_WEIGHTS, thinning: Count = 1, **kwargs: Any
     ) -> None:
         super().__init__(pretrained, thinning, **kwargs)
 
@@ -126,7 +126,7 @@ class AlexNet(_ClassicTrunk):
     )
     _frozen = 1
 
-    def __init__(self, pretrained: str | None = "", thinning: int = 1, **kwargs: Any) -> None:
+    def __init__(self, pretrained: str | None = "", thinning: Count = 1, **kwargs: Any) -> None:
         super().__init__(pretrained, thinning, **kwargs)
 
     def load_pretrained(self) -> None:

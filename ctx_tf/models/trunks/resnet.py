@@ -1,31 +1,21 @@
-"""Trunks: uint8 images [B, H, W, 3] to feature maps, finest first."""
+"""The default trunk."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from ctx_tf.errors import UserError
-from ctx_tf.layers.base import Part, configurable
 from ctx_tf.layers.frozen_norm_conv import FrozenNormConv
 from ctx_tf.models import hub
+from ctx_tf.models.trunks.base import Trunk
 from ctx_tf.ops.images import normalise
+from ctx_tf.settings import configurable
 
 _RESNET_BLOCKS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3)}
 _NORM_EPSILON = 1e-5
-
-
-class Trunk(Part):
-    strides: tuple[int, ...]
-    """Pixels a cell for each map that the trunk returns."""
-
-    def __init__(self, **kwargs: Any) -> None:
-        super().__init__(**{"name": "trunk", **kwargs})
-
-    def fold(self) -> None:
-        """Prepares the weights for inference. They must not be trained or loaded afterwards."""
 
 
 class _Block(keras.layers.Layer):
@@ -65,14 +55,12 @@ class ResNet(Trunk):
 
     def __init__(
         self,
-        depth: int = 50,
+        depth: Literal[18, 34, 50, 101] = 50,
         pretrained: str | None = "facebook/detr-resnet-50",
-        strides: Sequence[int] = (8, 16, 32),
+        strides: Sequence[Literal[4, 8, 16, 32]] = (8, 16, 32),
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        if depth not in _RESNET_BLOCKS:
-            raise UserError(f"ResNet.depth must be one of {list(_RESNET_BLOCKS)}, not {depth}.")
         self.depth, self.pretrained, self.strides = depth, pretrained, tuple(strides)
         self.stem = FrozenNormConv(64, 7, 2, name="conv1", trainable=False)
         bottleneck = depth >= 50
@@ -142,35 +130,3 @@ class ResNet(Trunk):
     def fold(self) -> None:
         for conv, _, _ in self._convs():
             conv.fold()
-
-
-@configurable
-class PlainTrunk(Trunk):
-    """A few plain convolutions that learn from scratch, for the demo.
-
-    Args:
-        widths: The channels at strides 2, 4, 8 and so on.
-        strides: The maps to return.
-    """
-
-    def __init__(
-        self, widths: Sequence[int] = (16, 32, 48), strides: Sequence[int] = (8,), **kwargs: Any
-    ) -> None:
-        super().__init__(**kwargs)
-        self.widths, self.strides = tuple(widths), tuple(strides)
-
-        def conv(width: int, stride: int, name: str) -> keras.Layer:
-            options = {"activation": "relu", "kernel_initializer": "he_normal", "name": name}
-            return keras.layers.Conv2D(width, 3, stride, "same", **options)
-
-        self.reducers = [conv(width, 2, f"reduce{i}") for i, width in enumerate(widths)]
-        self.mixers = [conv(widths[s.bit_length() - 2], 1, f"mix{s}") for s in strides]
-
-    def call(self, images: tf.Tensor) -> list[tf.Tensor]:
-        x, maps = normalise(images), list[tf.Tensor]()
-        for i, reduce in enumerate(self.reducers):
-            x = reduce(x)
-            if 2 ** (i + 1) in self.strides:
-                x = self.mixers[len(maps)](x)
-                maps.append(x)
-        return maps

@@ -1,0 +1,35 @@
+"""Limits on the number of boxes that follow the training data."""
+
+import logging
+import math
+from collections.abc import Sequence
+
+import gin
+
+from ctx_tf.config import is_bound
+from ctx_tf.data.dataset import Example
+from ctx_tf.models import Rpn, Selection
+from ctx_tf.settings import settings_of
+
+logger = logging.getLogger(__name__)
+
+_FOR_EACH_OBJECT = {
+    (Selection, "max_detections"): 1.25,
+    (Rpn, "count"): 3,
+    (Rpn, "candidates"): 4,
+}
+_ROUNDED_TO = 50
+
+
+def raise_limits(examples: Sequence[Example]) -> None:
+    """Where an image has more objects than may be detected, binds the limits that gin does not."""
+    most = max(int((~example.crowd).sum()) for example in examples)
+    if most <= settings_of(Selection)["max_detections"].default:
+        return
+    for (part, name), factor in _FOR_EACH_OBJECT.items():
+        limit = math.ceil(most * factor / _ROUNDED_TO) * _ROUNDED_TO
+        if limit > settings_of(part)[name].default and not is_bound(part.__name__, name):
+            gin.bind_parameter(f"{part.__name__}.{name}", limit)
+            logger.info(
+                "An image has %d objects, so %s.%s is %d.", most, part.__name__, name, limit
+            )
