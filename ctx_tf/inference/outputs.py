@@ -107,6 +107,8 @@ class PredictionWriter:
         """An image's id is its place, from 1, unless its result has one. Frames' ids follow."""
         if self._sources.images:
             self._write_images(stream, self._sources.images)
+        else:
+            stream(())  # A wrong option is the run's error, and not that of each clip.
         for name, path in self._sources.clips.items():
             try:
                 self._write_clip(name, Tracking(stream, path, fps))

@@ -30,6 +30,8 @@ from ctx_tf.inference.external.sources import Given, read_given, within
 from ctx_tf.inference.result import Result, jpeg
 from ctx_tf.inference.runner import Runner, unpad, warn_if_full
 from ctx_tf.inference.tiles import detect_in_tiles
+from ctx_tf.inference.video import DEFAULT_FPS
+from ctx_tf.inference.video.tracking import Tracking
 from ctx_tf.models import ForwardPass
 from ctx_tf.models.proposals.files import scored_proposals
 from ctx_tf.models.storage import TrainedDetector
@@ -153,6 +155,15 @@ class Predictor:
             job if outputs is None else self._result(job, *outputs, task, roles, score_threshold)
             for job, outputs in self._runner(task, explain).map(work)
         )
+
+    def track(
+        self, frames: PathLike | Iterable[ImageLike], fps: float = DEFAULT_FPS, **options: Any
+    ) -> Tracking:
+        """Follows people through a clip, or any images `1 / fps` apart. Needs the extra `video`.
+
+        Takes `score_threshold`, `required_items` and `tile` as `stream` does.
+        """
+        return Tracking(functools.partial(self.stream, **options), frames, fps)
 
     def _prepare(
         self, task: Task, threshold: float, keep_pixels: bool, source: Any, external: Given

@@ -1,6 +1,7 @@
 """What `predict` gives for one image."""
 
 import io
+import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
@@ -74,12 +75,12 @@ class Result(Detections):
             kept &= np.array([class_key(name) in wanted for name in self.names], bool)
         shown = self.select(np.flatnonzero(kept))
         pixels = self.image
-        if isinstance(pixels, Image.Image):
-            pixels = read_image(pixels)
-        elif not isinstance(pixels, np.ndarray):
+        if isinstance(pixels, str | bytes | os.PathLike):
             size = image_size(pixels)
             pixels = read_image(pixels, shrinkage(*size))
             shown = replace(shown, boxes=shown.boxes * max(pixels.shape[:2]) / max(size))
+        elif not isinstance(pixels, np.ndarray) or pixels.shape[2:] != (3,):
+            pixels = read_image(pixels)
         required = self.roles.required_items if self.roles else ()
         return draw_detections(pixels, shown, required, shown._tags())
 

@@ -76,3 +76,8 @@ def test_a_large_jpeg_is_drawn_as_its_pixels_are(tmp_path):
     pixels = np.full((2400, 3200, 3), 90, np.uint8)
     Image.fromarray(pixels).save(tmp_path / "a.jpg")
     assert site(image=tmp_path / "a.jpg").draw() == site(image=pixels).draw()
+
+
+@pytest.mark.parametrize("shape", [(480, 640), (480, 640, 1), (480, 640, 4)])
+def test_any_image_in_memory_is_drawn_in_colour(shape):
+    assert site(image=np.full(shape, 90, np.uint8)).draw() == site().draw()
