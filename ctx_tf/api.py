@@ -13,14 +13,12 @@ from ctx_tf import training
 from ctx_tf.config import gin_config, is_bound
 from ctx_tf.data.attachments import with_required_items
 from ctx_tf.data.dataset import Dataset
-from ctx_tf.data.digests import labels_digest
 from ctx_tf.data.images import MAX_PIXELS, verify_images
-from ctx_tf.data.readers import read_dataset
-from ctx_tf.data.splits import select_split, with_validation
-from ctx_tf.data.splits import subset as subset_of
+from ctx_tf.data.scored_images import scored_examples
 from ctx_tf.data.synthetic.scenes import generate_scenes
 from ctx_tf.errors import UserError
 from ctx_tf.evaluation import outputs
+from ctx_tf.evaluation.results import as_dataset, dataset_files
 from ctx_tf.files import PathLike, local_path
 from ctx_tf.hardware import Hardware, choose_hardware
 from ctx_tf.inference.predictor import Predictor
@@ -82,14 +80,11 @@ class Model(Predictor):
         roles = self.trained.roles
         if required_items is not None:
             roles = with_required_items(self.roles, self.categories, required_items)
-        dataset = _dataset(data, images)
-        trained_on = (
-            labels_digest(dataset.splits.get("train", ())) == self.trained.run["train_split"]
-        )
-        examples = subset_of(
-            select_split(with_validation(dataset) if trained_on else dataset, split), subset
-        )
-        if not any(len(example.labels) for example in examples):
+        inputs = [*dataset_files(data), *_paths(proposals)]
+        output = None if output_dir is None else outputs.evaluation_folder(output_dir, inputs)
+        dataset = as_dataset(data, images)
+        examples = scored_examples(dataset, split, subset, self.trained.run, self.model_dir)
+        if not outputs.has_labels(examples):
             if true_boxes:
                 raise UserError("--true_boxes needs labels, and these images have none.")
             roles = None  # Every alarm would count as false.
@@ -104,8 +99,8 @@ class Model(Predictor):
             _changed(self.detector.selection, "max_detections", max_detections),
         ):
             found, metrics = validator.assess(dataset.categories, examples, true_boxes)
-        if output_dir is not None:
-            outputs.write_evaluation(output_dir, dataset.categories, examples, found, metrics)
+        if output:
+            outputs.write_evaluation(output, dataset.categories, examples, found, metrics)
         return metrics
 
     def export(
@@ -189,7 +184,7 @@ def train(
             )
         if data is None:
             logger.info("No --data: using generated scenes, with %s on top.", DEMO_OVERLAY)
-        dataset = generate_scenes() if data is None else _dataset(data, images)
+        dataset = generate_scenes() if data is None else as_dataset(data, images)
         name = "-".join([*(file.stem for file in files), dataset.name])
         folder = Path(folder or Path("runs", re.sub(r"[^\w.-]+", "_", name)))
         boxes = ProposalFiles(_paths(proposals), box_order)
@@ -197,12 +192,6 @@ def train(
     model = load(folder)
     model.metrics = metrics
     return model
-
-
-def _dataset(data: PathLike | Dataset, images: PathLike | None) -> Dataset:
-    if isinstance(data, Dataset):
-        return data
-    return read_dataset(os.fspath(data), None if images is None else os.fspath(images))
 
 
 def _paths(paths: Paths | None) -> list[Path]:

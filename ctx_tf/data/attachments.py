@@ -74,7 +74,7 @@ def choose_roles(
     person = _exact_name(person, names, "person class")
     required = _exact_names(required_items, names, "required item")
     if add_ons is None:
-        chosen = _likely_add_ons(categories, examples, person)
+        chosen = likely_add_ons(categories, examples, person)
     else:
         chosen = _exact_names(add_ons, names, "add-on")
     absent = _absence_classes(absence_classes, names, person, chosen + required)
@@ -205,7 +205,7 @@ def _own_limits(
     return limits
 
 
-def _likely_add_ons(
+def likely_add_ons(
     categories: Sequence[Category], examples: Sequence[Example], person: str
 ) -> tuple[str, ...]:
     """The classes with stated links; else the paper's, on COCO; else those mostly on a person."""

@@ -63,13 +63,18 @@ def to_rows(
 
 
 def read_results(
-    path: Path | str, categories: Sequence[Category], examples: Sequence[Example]
+    path: Path | str,
+    categories: Sequence[Category],
+    examples: Sequence[Example],
+    splits: Mapping[str, Sequence[Example]] | None = None,
 ) -> list[Detections]:
     """The detections of a COCO results file, for each example.
 
     A row's `file_name` and `category`, where it has them, outrank its ids, which another tool
     may have counted in its own way.
     """
+    asked = examples
+    examples = next((own for own in (splits or {}).values() if asked[0] in own), asked)
     rows, numbers = load_rows(Path(path), {})
     images = _image_of_each(rows, examples, path)
     classes = category_of_each(rows, categories, path)
@@ -77,8 +82,10 @@ def read_results(
     for r in np.argsort(-numbers[:, 4], kind="stable").tolist():
         if category := classes[r]:
             kept[images[r]][r] = category
+    found = dict(zip(examples, kept, strict=True))
     return [
-        _detections([rows[r] for r in own], numbers[list(own)], [*own.values()]) for own in kept
+        _detections([rows[r] for r in own], numbers[list(own)], [*own.values()])
+        for own in map(found.__getitem__, asked)
     ]
 
 

@@ -4,11 +4,13 @@ import hashlib
 import logging
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
+from itertools import compress
+from operator import not_
 
 from ctx_tf.data.dataset import Dataset, Example
+from ctx_tf.data.digests import image_digest, image_digests
 from ctx_tf.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -34,29 +36,56 @@ def hold_out(
 ) -> tuple[tuple[Example, ...], tuple[Example, ...]]:
     """Splits into (kept, held), each in the given order and neither empty where there are two.
 
-    The choice rests on the seed and the bare file names. Roboflow's augmented copies of one photo
-    stay on one side.
+    Each image is held with probability `share`, by a lot drawn from the seed and its bytes. So no
+    label, id, name or other image moves it, unless a side would be empty. Roboflow's augmented
+    copies of one photo draw by that photo's name.
     """
-    names = list(map(_bare_name, examples))
+    contents = [
+        own or _bare_name(e) for e, own in zip(examples, image_digests(examples), strict=True)
+    ]
+    photos = [
+        _ROBOFLOW_COPY.sub("", name) if _ROBOFLOW_COPY.search(name) else content
+        for name, content in zip(map(_bare_name, examples), contents, strict=True)
+    ]
+    for keys in photos, contents, [str(place) for place in range(len(examples))]:
+        lots = [int.from_bytes(_lot(seed, key)) / 2**256 for key in keys]
+        if keys is photos:
+            lots = _joined(lots, photos, contents)
+        if len(set(lots)) > 1:
+            break
+    else:
+        return tuple(examples), ()
+    least, most = min(lots), max(lots)
+    held = [share > 0 and (lot < share or lot == least) and lot < most for lot in lots]
+    return tuple(compress(examples, map(not_, held))), tuple(compress(examples, held))
+
+
+def _joined(lots: list[float], *groupings: list[str]) -> list[float]:
+    """Gives all that share a key their highest lot, so that a new twin moves nothing to `held`."""
+    while True:
+        before = lots
+        for keys in groupings:
+            highest = dict(sorted(zip(keys, lots, strict=True)))
+            lots = [highest[key] for key in keys]
+        if lots == before:
+            return lots
+
+
+def hold_out_by_name(examples: Sequence[Example]) -> tuple[Example, ...]:
+    """The validation images that version 0.3.0 held out. Its models are scored on these."""
     photos = [
         _ROBOFLOW_COPY.sub("", name) if _ROBOFLOW_COPY.search(name) else f"{name}:{example.id}"
-        for name, example in zip(names, examples, strict=True)
+        for name, example in zip(map(_bare_name, examples), examples, strict=True)
     ]
     if len(set(photos)) < 2:
         photos = [str(index) for index in range(len(examples))]
-    sizes = Counter(photos)
-    order = sorted(sizes, key=lambda photo: _lot(seed, photo))
-    wanted = max(1, round(share * len(examples))) if share > 0 else 0
-    held = set()
-    for photo in order[:-1]:
+    sizes, held = Counter(photos), set()
+    wanted = max(1, round(VALIDATION_SHARE * len(examples)))
+    for photo in sorted(sizes, key=lambda photo: _lot(VALIDATION_SEED, photo))[:-1]:
         if wanted > 0:
             held.add(photo)
             wanted -= sizes[photo]
-    pairs = list(zip(examples, photos, strict=True))
-    return (
-        tuple(example for example, photo in pairs if photo not in held),
-        tuple(example for example, photo in pairs if photo in held),
-    )
+    return tuple(e for e, photo in zip(examples, photos, strict=True) if photo in held)
 
 
 def subset(examples: Sequence[Example], count: int | None) -> tuple[Example, ...]:
@@ -78,7 +107,7 @@ def _lot(seed: int | str, name: str) -> bytes:
 
 
 def with_validation(dataset: Dataset) -> Dataset:
-    """The dataset with a "train" and a "val" that share no image file.
+    """The dataset with a "train" and a "val" that share no image, under any name.
 
     Where "val" is missing, or holds every training image, a seeded share is held out instead.
     """
@@ -88,10 +117,7 @@ def with_validation(dataset: Dataset) -> Dataset:
     if not splits.get("train"):
         raise UserError(f"{dataset.name} has no training split, only {', '.join(splits)}.")
     for name in ("val", "test"):
-        files = {e.source for e in splits.get(name, ()) if isinstance(e.source, Path)}
-        own = tuple(
-            e for e in splits["train"] if not isinstance(e.source, Path) or e.source not in files
-        )
+        own = tuple(apart_from(splits["train"], splits.get(name, ())))
         if not own:
             notes.append(f"The {name} split holds every training image, so it is set aside.")
             del splits[name]
@@ -112,6 +138,16 @@ def with_validation(dataset: Dataset) -> Dataset:
     for note in notes:
         logger.warning(note)
     return replace(dataset, splits=splits, notes=(*dataset.notes, *notes)) if notes else dataset
+
+
+def apart_from(examples: Sequence[Example], others: Sequence[Example]) -> Iterator[Example]:
+    """Those of `examples` whose image is none of the others'."""
+    taken = {own or e.source for e, own in zip(others, image_digests(others), strict=True)}
+    if len(taken) == 1 and all(image_digest(e) in taken for e in examples):
+        # One placeholder stands for every image, so only the files tell them apart.
+        files = {other.source for other in others}
+        return (e for e in examples if e.source not in files)
+    return (e for e in examples if not taken or (image_digest(e) or e.source) not in taken)
 
 
 def select_split(dataset: Dataset, name: str | None) -> tuple[Example, ...]:

@@ -26,6 +26,7 @@ RECALLS = np.linspace(0.0, 1.0, 101)
 AREAS = {"": (0.0, 1e10), "s": (0.0, 32.0**2), "m": (32.0**2, 96.0**2), "l": (96.0**2, 1e10)}
 """COCO's ranges of object area, by the suffix that they give a score's name."""
 UNMATCHED = -1
+MAX_DETECTIONS = 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +59,7 @@ def score(
     categories: Sequence[Category],
     examples: Sequence[Example],
     detections: Sequence[Detections],
-    max_detections: int = 100,
+    max_detections: int = MAX_DETECTIONS,
 ) -> dict[str, Any]:
     """COCO's twelve box scores, AP50s and "per_class": fractions, or None with nothing to find.
 

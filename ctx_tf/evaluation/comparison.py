@@ -14,25 +14,40 @@ from numpy.typing import NDArray
 from ctx_tf.data.attachments import attach
 from ctx_tf.data.dataset import Example
 from ctx_tf.data.results import to_xywh
+from ctx_tf.evaluation.alarms import alarm_counts, has_verdicts
 from ctx_tf.evaluation.coco import IOUS, Matches, class_names, match
 from ctx_tf.evaluation.diagnosis import diagnose
+from ctx_tf.evaluation.links import has_links, link_counts
+from ctx_tf.evaluation.outputs import percent
 from ctx_tf.evaluation.person import attached_only
 from ctx_tf.evaluation.precision import weighted_average_precision
 from ctx_tf.evaluation.runs import Runs
 from ctx_tf.evaluation.statistics import (
     CONFIDENCE,
     RESAMPLES,
+    Counts,
     difference,
     mean_defined,
     or_none,
     paired_t_test,
     resample,
 )
-from ctx_tf.evaluation.threshold import best_f1_threshold
+from ctx_tf.evaluation.threshold import choose_threshold
 
 MIN_IMAGES = 10
 """Resampling fewer images than this gives intervals that are far too narrow to judge by."""
 LISTED_OBJECTS = 12
+_TITLES = {
+    "accuracy": "Right owner among several people",
+    "unheld": "Unheld objects given no owner",
+    "f1": "F1",
+    "precision": "precision",
+    "recall": "recall",
+    "labelled_f1": "F1 on labelled people",
+    "violators_told_has": "violators told has",
+    "told_unsure": "people told unsure",
+}
+_LOWER_IS_BETTER = "violators_told_has", "told_unsure"
 
 Json = dict[str, Any]
 
@@ -75,9 +90,15 @@ def compare(runs: Runs, resamples: int = RESAMPLES) -> Json:
     for k in labels:
         families[categories[k].supercategory].append(k)
     matches = [run.matches for run in plain]
+    thresholds = [
+        runs.thresholds[name] if name in runs.thresholds else choose_threshold(own)[0]
+        for name, own in zip(names, matches, strict=True)
+    ]
     return {
         "runs": names,
         "images": len(runs.examples),
+        "left_out": runs.left_out,
+        "thresholds": thresholds,
         "resamples": resamples,
         "confidence": CONFIDENCE,
         "min_images": MIN_IMAGES,
@@ -87,6 +108,7 @@ def compare(runs: Runs, resamples: int = RESAMPLES) -> Json:
             for name, cell in zip(names[1:], groups[0]["AP50"][1:], strict=True)
         ],
         "groups": groups,
+        **_people_rows(runs, thresholds, weights),
         "supercategories": [_row(name, plain, own) for name, own in families.items() if name],
         "classes": [
             {**_row(name, plain, [k]), "supercategory": categories[k].supercategory}
@@ -127,6 +149,72 @@ def _row(name: str, runs: list[_Scored], labels: Sequence[int]) -> Json:
     return row
 
 
+def _people_rows(runs: Runs, thresholds: list[float], weights: NDArray[np.float32]) -> Json:
+    """The rows "links" and "alarms", with each run at its own threshold."""
+    categories, roles = runs.categories, runs.roles
+    if roles is None:
+        return {"links": [], "alarms": []}
+    labelled = [attach(example, categories, roles) for example in runs.examples]
+    each = list(zip(runs.detections.values(), thresholds, strict=True))
+    links = [
+        link_counts(categories, labelled, found, roles, threshold) if has_links(found) else {}
+        for found, threshold in each
+    ]
+    alarms = [
+        alarm_counts(categories, runs.examples, found, roles, threshold)
+        if roles.required_items and has_verdicts(found)
+        else {}
+        for found, threshold in each
+    ]
+
+    def rows(by_run: list[dict[str, Counts]], item: str | None = None) -> list[Json]:
+        return [
+            {
+                "name": f"Lacks {item}: {title}" if item else title,
+                "item": item,
+                "key": key,
+                "lower_is_better": key in _LOWER_IS_BETTER,
+                "scores": _cells([own.get(key) for own in by_run], weights),
+            }
+            for key, title in _TITLES.items()
+            if any(key in own for own in by_run)
+        ]
+
+    by_item = (rows([own.get(item, {}) for own in alarms], item) for item in roles.required_items)
+    return {"links": rows(links), "alarms": [row for own in by_item for row in own]}
+
+
+def _cells(by_run: list[Counts | None], weights: NDArray[np.float32]) -> list[Json]:
+    """Each run's figure with its own interval, and its gain over the baseline's."""
+    values = [own.weighted(weights) if own else np.full(len(weights), np.nan) for own in by_run]
+    images = min((np.count_nonzero(own.of) for own in by_run if own), default=0)
+    return [
+        {
+            "value": or_none(own[0]),
+            "value_interval": difference(np.zeros_like(own), own).interval,
+            "gain": gain.value,
+            "interval": gain.interval,
+            "beyond_noise": bool(gain.is_clear and images >= MIN_IMAGES),
+        }
+        for own in values
+        for gain in [difference(values[0], own)]
+    ]
+
+
+def summary(report: Json) -> str:
+    """A few lines for the terminal."""
+    lines = list(report["verdicts"])
+    if report["left_out"]:
+        lines.append(f"On the {report['images']} images that every run was scored on.")
+    for row in report["links"] + [row for row in report["alarms"] if row["key"] == "f1"]:
+        cells = [f"{report['runs'][0]} {percent(row['scores'][0]['value'])}"]
+        for name, cell in zip(report["runs"][1:], row["scores"][1:], strict=True):
+            ends = " to ".join(f"{100 * end:+.1f}" for end in cell["interval"] or ())
+            cells.append(f"{name} {percent(cell['value'])}" + (ends and f" (gain {ends})"))
+        lines.append(f"{row['name']}: {', '.join(cells)}")
+    return "\n".join(lines)
+
+
 def _verdict(name: str, baseline: str, cell: Json, images: int) -> str:
     if cell["gain"] is None:
         return f"There are no labelled objects on which to compare {name} with {baseline}."
@@ -147,7 +235,7 @@ def _verdict(name: str, baseline: str, cell: Json, images: int) -> str:
 
 def _changes(runs: Runs, baseline: Matches, other: Matches) -> Json:
     """The objects that one run finds and the other misses, each at its own best-F1 threshold."""
-    thresholds = [best_f1_threshold(baseline), best_f1_threshold(other)]
+    thresholds = [choose_threshold(baseline)[0], choose_threshold(other)[0]]
     scores = [_object_scores(baseline), _object_scores(other)]
     before, after = (
         {place for place, score in own.items() if score >= threshold}

@@ -15,7 +15,7 @@ from ctx_tf.data.attachments import Roles, objects_named
 from ctx_tf.data.dataset import Category, Example
 from ctx_tf.data.nearest import Boxes, box_distances, centre_distances, nearest_within_reach
 from ctx_tf.evaluation.coco import Matches, match, overlaps
-from ctx_tf.evaluation.statistics import Statistic, paired_bootstrap, ratio, share
+from ctx_tf.evaluation.statistics import Counts, paired_bootstrap, share
 from ctx_tf.structures.detections import NO_OWNER, Detections
 
 TrueLinks = Mapping[int, Collection[int]]
@@ -71,15 +71,9 @@ def score_links(
     object that nobody holds gets no owner although a person was detected; there the box rule
     has the distance limit of `roles`. "model" is left out if the detections have no links at all.
     """
-    items = _found_objects(
-        match(categories, examples, detections, only=roles.add_ons), item_threshold
+    held, unheld = _judged(
+        categories, examples, detections, truth, roles, threshold, item_threshold
     )
-    outcomes = [
-        outcome
-        for i, (example, found, links) in enumerate(zip(examples, detections, truth, strict=True))
-        for outcome in _outcomes(i, example, found, items[i], links, categories, roles, threshold)
-    ]
-    held, unheld = [o for o in outcomes if o.held], [o for o in outcomes if not o.held]
     model = ["model"] if has_links(detections) else []
 
     def shares(group: list[_Outcome], methods: list[str]) -> dict[str, Any]:
@@ -89,8 +83,8 @@ def score_links(
     best = max(BOX_RULES, key=lambda rule: accuracy[rule]["count"])
     gain = None
     if model and held:
-        statistics = _accuracy(held, best, len(examples)), _accuracy(held, "model", len(examples))
-        gain = asdict(paired_bootstrap(*statistics, len(examples)))
+        rule, own = _counts(held, best, len(examples)), _counts(held, "model", len(examples))
+        gain = asdict(paired_bootstrap(rule.weighted, own.weighted, len(examples)))
     return {
         "accuracy": accuracy,
         "best_rule": best if held else None,
@@ -98,6 +92,41 @@ def score_links(
         "owner_detected": share(sum(o.owner_detected for o in held), len(held)),
         "unheld": shares(unheld, [*model, "box_distance"]),
     }
+
+
+def link_counts(
+    categories: Sequence[Category],
+    examples: Sequence[Example],
+    detections: Sequence[Detections],
+    roles: Roles,
+    threshold: float,
+) -> dict[str, Counts]:
+    """The model's "accuracy" and "unheld" by image, on examples that `attach` has labelled."""
+    truth = [true_links(example, categories, roles) for example in examples]
+    held, unheld = _judged(categories, examples, detections, truth, roles, threshold, -np.inf)
+    groups = {"accuracy": held, "unheld": unheld}
+    return {key: _counts(group, "model", len(examples)) for key, group in groups.items()}
+
+
+def _judged(
+    categories: Sequence[Category],
+    examples: Sequence[Example],
+    detections: Sequence[Detections],
+    truth: Sequence[TrueLinks],
+    roles: Roles,
+    threshold: float,
+    item_threshold: float,
+) -> tuple[list[_Outcome], list[_Outcome]]:
+    """The held objects and the unheld."""
+    items = _found_objects(
+        match(categories, examples, detections, only=roles.add_ons), item_threshold
+    )
+    outcomes = [
+        outcome
+        for i, (example, found, links) in enumerate(zip(examples, detections, truth, strict=True))
+        for outcome in _outcomes(i, example, found, items[i], links, categories, roles, threshold)
+    ]
+    return [o for o in outcomes if o.held], [o for o in outcomes if not o.held]
 
 
 def _found_objects(matches: Matches, threshold: float) -> dict[int, dict[int, int]]:
@@ -126,14 +155,15 @@ def _outcomes(
     if not scored:
         return
     person_ids = {category.id for category in categories if category.name == roles.person}
-    people = [d for d, c in enumerate(found.above(threshold).category_ids) if c in person_ids]
+    shown = np.flatnonzero(found.scores >= threshold).tolist()
+    people = [d for d in shown if found.category_ids[d] in person_ids]
     labelled = objects_named(example, categories, [roles.person])
-    identities = _identities(found.boxes[people], example.boxes, labelled)
+    who_is = identities(found.boxes[people], example.boxes, labelled)
     for item in scored:
         boxes = found.boxes[items[item], None], found.boxes[people]
         linked = found.attached_to[items[item]]
         if links[item] and len(labelled) >= 2:
-            owners = {people[p] for p, who in enumerate(identities) if who in links[item]}
+            owners = {people[p] for p, who in enumerate(who_is) if who in links[item]}
             right = {
                 name: bool(owners)
                 and people[nearest_within_reach(rule(*boxes), *boxes, np.inf)[0]] in owners
@@ -147,16 +177,17 @@ def _outcomes(
             yield _Outcome(image, False, False, right)
 
 
-def _identities(detected: Boxes, objects: Boxes, people: NDArray[np.intp]) -> list[int]:
-    """The labelled person whom each detected one overlaps most, by 0.5 at least, or NO_OWNER."""
+def identities(
+    detected: Boxes, objects: Boxes, people: NDArray[np.intp], iou: float = 0.5
+) -> list[int]:
+    """The labelled person whom each detected one overlaps most, by `iou` at least, or NO_OWNER."""
     if not len(people):
         return [NO_OWNER] * len(detected)
     ious = overlaps(detected, objects[people])
-    return np.where(ious.max(axis=1) >= 0.5, people[ious.argmax(axis=1)], NO_OWNER).tolist()
+    return np.where(ious.max(axis=1) >= iou, people[ious.argmax(axis=1)], NO_OWNER).tolist()
 
 
-def _accuracy(outcomes: list[_Outcome], method: str, images: int) -> Statistic:
-    image = [outcome.image for outcome in outcomes]
+def _counts(outcomes: list[_Outcome], method: str, images: int) -> Counts:
+    image = np.array([outcome.image for outcome in outcomes], int)
     right = np.bincount(image, [outcome.right[method] for outcome in outcomes], images)
-    total = np.bincount(image, minlength=images)
-    return lambda weights: ratio(weights @ right, weights @ total)
+    return Counts(right, np.bincount(image, minlength=images))

@@ -1,16 +1,17 @@
-"""Scores for what people wear and hold. Examples here are ones that `attach` has labelled."""
+"""Scores for what people wear and hold."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ctx_tf.data.attachments import Roles, attach, objects_named
+from ctx_tf.data.attachments import Roles, attach
 from ctx_tf.data.dataset import Category, Example
-from ctx_tf.evaluation.coco import UNMATCHED, class_names, ignoring, match, score
-from ctx_tf.evaluation.links import has_links, score_links, true_links
+from ctx_tf.evaluation.alarms import has_verdicts, score_alarms
+from ctx_tf.evaluation.coco import class_names, ignoring, match, score
+from ctx_tf.evaluation.links import score_links, true_links
 from ctx_tf.evaluation.precision import average_precision
-from ctx_tf.evaluation.statistics import mean_defined, or_none, share
+from ctx_tf.evaluation.statistics import mean_defined, or_none
 from ctx_tf.structures.detections import NO_OWNER, Detections
 
 
@@ -20,26 +21,27 @@ def person_scores(
     detections: Sequence[Detections],
     roles: Roles,
     threshold: float,
-    max_detections: int = 100,
+    max_detections: int,
 ) -> dict[str, Any]:
-    """Add-on AP (Table 1), link accuracy and, with required items and links, "lacks"."""
-    truth = [true_links(example, categories, roles) for example in examples]
-    links = categories, examples, detections, truth, roles, threshold
+    """Add-on AP (Table 1), link accuracy and, with required items and verdicts, "lacks"."""
+    labelled = [attach(example, categories, roles) for example in examples]
+    truth = [true_links(example, categories, roles) for example in labelled]
+    links = categories, labelled, detections, truth, roles, threshold
     scores = {
-        "add_ons": _add_on_ap(categories, examples, detections, roles, max_detections),
+        "add_ons": _add_on_ap(categories, labelled, detections, roles, max_detections),
         "attached_add_ons": _add_on_ap(
-            categories, attached_only(examples), detections, roles, max_detections
+            categories, attached_only(labelled), detections, roles, max_detections
         ),
         "links": score_links(*links),
         "links_above_threshold": score_links(*links, item_threshold=threshold),
     }
-    if roles.required_items and has_links(detections):
-        scores["lacks"] = score_lacks(categories, examples, detections, roles, threshold)
+    if roles.required_items and has_verdicts(detections):
+        scores["lacks"] = score_alarms(categories, examples, detections, roles, threshold)
     return scores
 
 
 def attached_only(examples: Sequence[Example]) -> list[Example]:
-    """The examples with every object that has no owner ignored."""
+    """Examples that `attach` has labelled, with every object that has no owner ignored."""
     return [ignoring(example, np.asarray(example.owners) == NO_OWNER) for example in examples]
 
 
@@ -52,7 +54,6 @@ def predictor_ap(
     """The add-on predictor's boxes scored as detections, at overlaps 0.1 and 0.5 (section 4.1).
 
     "AP10" and "AP50" are over all add-on instances, "attached" holds the same over attached ones.
-    The examples need not be labelled by `attach`.
     """
     named = _add_on_labels(categories, roles)
     labels = list(named.values())
@@ -70,49 +71,6 @@ def predictor_ap(
 
     attached = attached_only([attach(example, categories, roles) for example in examples])
     return {**scores(examples), "attached": scores(attached)}
-
-
-def score_lacks(
-    categories: Sequence[Category],
-    examples: Sequence[Example],
-    detections: Sequence[Detections],
-    roles: Roles,
-    threshold: float,
-) -> dict[str, Any]:
-    """For each required item, the precision and recall of saying that a person lacks it.
-
-    An alarm is right if it is about a labelled person (IoU 0.5) who owns no such item. So a false
-    person costs precision, and a missed person costs recall. "labelled_precision" leaves out the
-    alarms about nobody, for data in which not everyone is labelled.
-    """
-    shown = [found.above(threshold) for found in detections]
-    matches = match(categories, examples, shown, only=[roles.person])
-    rows = np.stack([matches.image, matches.index, matches.found[0]]).T
-    people = rows[~matches.ignored[0]].tolist()
-    alarms = [(i, who, lacks(shown[i], index, roles)) for i, index, who in people]
-    scores = {}
-    for item in roles.required_items:
-        lacking = {
-            (i, who)
-            for i, example in enumerate(examples)
-            for who in _people_without(item, example, categories, roles)
-        }
-        raised = [(i, who) for i, who, missing in alarms if item in missing]
-        right = len(lacking.intersection(raised))
-        scores[item] = {
-            "precision": share(right, len(raised)),
-            "labelled_precision": share(right, sum(who != UNMATCHED for _, who in raised)),
-            "recall": share(right, len(lacking)),
-        }
-    return scores
-
-
-def _people_without(
-    item: str, example: Example, categories: Sequence[Category], roles: Roles
-) -> list[int]:
-    assert example.owners is not None
-    owners = example.owners[objects_named(example, categories, [item])]
-    return np.setdiff1d(objects_named(example, categories, [roles.person]), owners).tolist()
 
 
 def _add_on_labels(categories: Sequence[Category], roles: Roles) -> dict[str, int]:
@@ -134,9 +92,3 @@ def _add_on_ap(
         for key in ("AP", "AP50", "AP50s")
     }
     return {**means, "per_class": own}
-
-
-def lacks(found: Detections, person: int, roles: Roles) -> list[str]:
-    """The required items of which none is linked to this person."""
-    has = {found.names[item] for item in np.flatnonzero(found.attached_to == person)}
-    return [name for name in roles.required_items if name not in has]

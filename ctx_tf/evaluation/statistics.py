@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,17 @@ class Share(TypedDict):
     interval: list[float] | None
     count: int
     of: int
+
+
+class Counts(NamedTuple):
+    """A figure that is one sum over the images divided by another. Both are [I]."""
+
+    count: NDArray[Any]
+    of: NDArray[Any]
+
+    def weighted(self, weights: NDArray[np.float32]) -> NDArray[np.floating]:
+        """The figure as a `Statistic`."""
+        return ratio(weights @ self.count.astype(float), weights @ self.of.astype(float))
 
 
 @dataclass(frozen=True)
@@ -42,6 +53,13 @@ def share(count: int, of: int) -> Share:
         return Share(value=None, interval=None, count=0, of=0)
     interval = stats.binomtest(count, of).proportion_ci(CONFIDENCE, "wilson")
     return Share(value=count / of, interval=[float(x) for x in interval], count=count, of=of)
+
+
+def ratio_with_interval(counts: Counts) -> dict[str, Any]:
+    """A figure that is no proportion, such as F1, with its bootstrap interval."""
+    values = counts.weighted(resample(len(counts.of)))
+    found = difference(np.zeros_like(values), values)
+    return {"value": found.value, "interval": found.interval and list(found.interval)}
 
 
 def resample(images: int, resamples: int = RESAMPLES, seed: int = 0) -> NDArray[np.float32]:

@@ -12,13 +12,14 @@ from ctx_tf.data.attachments import Roles, attach, choose_roles
 from ctx_tf.data.canvas import Canvases
 from ctx_tf.data.class_pairs import mirrored_labels
 from ctx_tf.data.dataset import Dataset, Example
-from ctx_tf.data.digests import digest, labels_digest
+from ctx_tf.data.digests import digest
 from ctx_tf.data.images import read_image, verify_images
 from ctx_tf.data.inputs import Views
+from ctx_tf.data.scored_images import training_record
 from ctx_tf.data.splits import hold_out, with_validation
 from ctx_tf.errors import UserError
 from ctx_tf.evaluation import outputs
-from ctx_tf.evaluation.threshold import operating_threshold
+from ctx_tf.evaluation.threshold import operating_threshold, too_few_to_calibrate
 from ctx_tf.files import OutputFolder
 from ctx_tf.hardware import Hardware, choose_hardware, explained_failures
 from ctx_tf.inference.result import jpeg
@@ -75,7 +76,6 @@ def train(
         "Running on %d %s replica(s).", hardware.replicas, "GPU" if hardware.on_gpu else "CPU"
     )
     run_dir = RunDir(model_dir, hardware.is_chief)
-    run = {"train_split": labels_digest(dataset.splits.get("train", ()))}
     splits = with_validation(dataset).splits
     categories, examples, val = dataset.categories, splits["train"], splits["val"]
     if not any((~example.crowd).any() for example in examples):
@@ -95,6 +95,7 @@ def train(
             "%d images to train on, %d to calibrate and %d to score; %d classes.",
             *map(len, (fitted, calibration, val, categories)),
         )
+        run = training_record(examples, init_from and storage.read_model(init_from)[1]["run"])
         model = TrainedDetector(network, categories, chosen or None, run)
         views = Views(fitted, Canvases(network.canvases), _mirrored(names), hardware.xla)
         cache = None if hardware.on_gpu else FeatureCache()
@@ -213,8 +214,12 @@ def _finish(
 ) -> dict[str, Any] | None:
     """Sets the operating threshold, then scores and draws the validation images."""
     model, validator = loop.model, Validator(loop.model, loop.hardware, loop.cache)
+    images = "calibration"
+    if too_few_to_calibrate(calibration):
+        calibration = [*calibration, *loop.views.examples[:_MOST_WATCHED]]
+        images = "training and calibration"
     found = validator.detect(calibration, "Calibrating")
-    threshold = operating_threshold(model.categories, calibration, found)
+    threshold = operating_threshold(model.categories, calibration, found, images)
     model.detector.configure(threshold=threshold)
     loop.run_dir.save_model(model)
     found, metrics = validator.assess(model.categories, val)

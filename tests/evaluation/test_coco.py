@@ -112,7 +112,9 @@ def test_operating_threshold_has_the_best_f1(seed):
 def test_operating_threshold_lies_in_the_gap_or_falls_back():
     examples = [example([(DOG, A)])]
     assert operating_threshold(CATEGORIES, examples, [found([(DOG, A, 0.5), (DOG, B, 0.1)])]) == 0.3
-    assert operating_threshold(CATEGORIES, examples, [found([(DOG, B, 0.9)])]) == 0.5
+    assert operating_threshold(CATEGORIES, examples, [found([(DOG, B, 0.9)])]) == 0.9
+    wrong = found([(DOG, B, score) for score in (0.25, 0.125, 0.01)])
+    assert operating_threshold(CATEGORIES, examples, [wrong]) == 0.1875
     assert operating_threshold(CATEGORIES, [], []) == 0.5
 
 

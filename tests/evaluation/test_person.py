@@ -94,11 +94,10 @@ def test_lacks():
     scene = example([*((PERSON, box) for box in (TALL, SHORT, bare, missed)), (HELMET, WORN)])
     rows = [(PERSON, box, 0.9) for box in (TALL, SHORT, bare, nobody)] + [(HELMET, WORN, 0.8)]
     scores = metrics([-1, -1, -1, -1, 1], rows, scene)
-    assert counts(scores["lacks"]["helmet"]) == {
-        "precision": (1, 3),
-        "labelled_precision": (1, 2),
-        "recall": (1, 3),
-    }
+    lacks = scores["lacks"]["helmet"]
+    shares = {key: lacks[key] for key in ("precision", "labelled_precision", "recall")}
+    assert counts(shares) == {"precision": (1, 3), "labelled_precision": (1, 2), "recall": (1, 3)}
+    assert (lacks["f1"]["value"], lacks["labelled_f1"]["value"]) == pytest.approx((1 / 3, 2 / 5))
     assert "Lacks helmet: precision 33.3 (1 of 3), recall 33.3 (1 of 3)" in summary(scores)
 
 

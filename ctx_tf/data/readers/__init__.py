@@ -37,7 +37,7 @@ def read_dataset(data: str, images: str | None = None, *, log: bool = True) -> D
         source = _source(data, images)
         is_named = source.is_lone and source.files[0].suffix.lower() == ".json"
         name = source.files[0].stem if is_named else source.root.name
-        with _no_cycle_collection():
+        with no_cycle_collection():
             dataset = assemble(name, _read(source, notes), notes)
     for note in dataset.notes if log else ():
         logger.info(note)
@@ -45,7 +45,7 @@ def read_dataset(data: str, images: str | None = None, *, log: bool = True) -> D
 
 
 @contextmanager
-def _no_cycle_collection() -> Iterator[None]:
+def no_cycle_collection() -> Iterator[None]:
     """Reading makes millions of objects and no cycles, which the collector would scan in vain."""
     was_enabled = gc.isenabled()
     gc.disable()
