@@ -1,7 +1,8 @@
 # make train                          the demo, on generated scenes
 # make train DATA=path/to/dataset     your own data; also takes GIN=gin/full.gin and ARGS="..."
-# make test
+# make test                           the quick tests. test-all adds the slow ones
 # make lint
+# make docs                           the API reference, in build/api
 #
 # Each installs what it needs into .venv the first time. PYTHON=python3.12 picks the interpreter.
 
@@ -10,23 +11,31 @@ GIN = gin/lsc.gin
 DATA =
 ARGS =
 
+DOCUMENTED = ctx_tf ctx_tf.layers ctx_tf.models ctx_tf.training ctx_tf.hardware \
+	ctx_tf.data.attachments ctx_tf.data.synthetic.scenes ctx_tf.structures ctx_tf.evaluation
+
 BIN = .venv/bin
 STAMP = .venv/.installed
 GPU = $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo gpu)
 TFDS = $(if $(filter tfds:%,$(DATA)),tfds)
 
-.PHONY: train test lint
+.PHONY: train test test-all lint docs
 
 train: $(STAMP) $(addprefix $(STAMP)-,$(GPU) $(TFDS))
 	$(BIN)/ctx-tf train $(addprefix --gin_file=,$(GIN)) $(if $(DATA),--data="$(DATA)") $(ARGS)
 
-test: $(STAMP)-dev $(STAMP)-tfds $(STAMP)-video
-	$(BIN)/pytest $(ARGS)
+test: MARKS = not slow
+test test-all: $(STAMP)-dev $(STAMP)-tfds $(STAMP)-video
+	$(BIN)/pytest -m "$(MARKS)" $(ARGS)
 
 lint: $(STAMP)-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: $(STAMP)-dev
+	$(BIN)/pdoc --docformat google --no-show-source --output-directory build/api $(DOCUMENTED)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 14) or sys.exit("ctx_tf needs Python 3.11 to 3.13. Name one, as in: make train PYTHON=python3.12")'

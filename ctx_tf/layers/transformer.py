@@ -1,4 +1,4 @@
-"""DETR's transformer layers. B images, Q queries, S source tokens, W channels."""
+"""The transformer layers of DETR and DINOv2. B images, Q queries, S source tokens, W channels."""
 
 import math
 from typing import Any, NamedTuple
@@ -17,14 +17,17 @@ _TEMPERATURE = 10_000.0
 class Tokens(NamedTuple):
     values: tf.Tensor
     """[B, S, W]."""
-    positions: tf.Tensor
+    positions: tf.Tensor | None = None
     """Added to the queries and keys of attention, and not to its values."""
     valid: tf.Tensor | None = None
     """[B, S]."""
 
+    def placed(self) -> tf.Tensor:
+        return self.values if self.positions is None else self.values + self.positions
 
-def layer_norm(name: str) -> keras.Layer:
-    return keras.layers.LayerNormalization(epsilon=_NORM_EPSILON, name=name)
+
+def layer_norm(name: str, epsilon: float = _NORM_EPSILON) -> keras.Layer:
+    return keras.layers.LayerNormalization(epsilon=epsilon, name=name)
 
 
 def sine_positions(extent: tf.Tensor, rows: Any, columns: Any, width: int) -> tf.Tensor:
@@ -52,7 +55,7 @@ class Attention(Part):
 
     def call(self, queries: Tokens, source: Tokens) -> tf.Tensor:
         depth = self.width // self.heads
-        inputs = queries.values + queries.positions, source.values + source.positions, source.values
+        inputs = queries.placed(), source.placed(), source.values
         q, k, v = (
             tf.transpose(
                 tf.reshape(layer(x), [*shape_list(x)[:2], self.heads, depth]), [0, 2, 1, 3]
@@ -84,3 +87,21 @@ class TransformerLayer(Part):
             queries = tokens._replace(values=x)
             x = norm(x + attend(queries, source or queries))
         return self.norms[-1](x + self.fc2(self.fc1(x)))
+
+
+class PreNormLayer(Part):
+    """A Vision Transformer's layer: self-attention, then two fc layers, each after a norm."""
+
+    def __init__(
+        self, width: int, heads: int, hidden: int, epsilon: float = _NORM_EPSILON, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self.attention = Attention(width, heads)
+        self.norms = [layer_norm(f"norm{number}", epsilon) for number in (1, 2)]
+        self.fc1 = keras.layers.Dense(hidden, "gelu", name="fc1")
+        self.fc2 = keras.layers.Dense(width, name="fc2")
+
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        tokens = Tokens(self.norms[0](x))
+        x += self.attention(tokens, tokens)
+        return x + self.fc2(self.fc1(self.norms[1](x)))

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from ctx_tf.models.scene import Scene
 from detectors import local_scene, noise_inputs, person_context, small_detector
 
 from ctx_tf.benchmark.inference import admit_people, with_contexts
 from ctx_tf.errors import UserError
-from ctx_tf.models.scene import Scene
 
 
 @pytest.fixture(scope="module")

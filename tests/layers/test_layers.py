@@ -6,7 +6,7 @@ import tensorflow as tf
 from references import MODES, assert_gradients, random_boxes, run
 
 from ctx_tf.layers import Heatmaps, NoisyOr, RelationContext, RoiPool
-from ctx_tf.layers.base import named_weights
+from ctx_tf.layers.base import describe, named_weights
 from ctx_tf.layers.frozen_norm_conv import FrozenNormConv
 from ctx_tf.layers.heatmaps import Bumps
 
@@ -247,7 +247,7 @@ def test_layers_survive_keras_saving(random, name, tmp_path):
     flat = keras.tree.flatten
     keras.Model(flat(symbols), flat(layer(*symbols))).save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
-    assert loaded.layers[-1].get_config() == layer.get_config()
+    assert describe(loaded.layers[-1]) == describe(layer)
     for found, expected in zip(flat(loaded(flat(inputs))), flat(layer(*inputs)), strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-6)
 
