@@ -33,7 +33,8 @@ class Configured:
         object.__setattr__(self, "_arguments", arguments)
         return self
 
-    def get_config(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
+        """The constructor's arguments by name."""
         config, parameters = {}, self._arguments.signature.parameters
         for name, value in list(self._arguments.arguments.items())[1:]:
             if parameters[name].kind is inspect.Parameter.VAR_KEYWORD:
@@ -41,6 +42,9 @@ class Configured:
             elif parameters[name].kind is not inspect.Parameter.VAR_POSITIONAL:
                 config[name] = value
         return config
+
+    def get_config(self) -> dict[str, Any]:
+        return keras.saving.serialize_keras_object(self.settings())
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
@@ -99,7 +103,7 @@ def describe(value: Any) -> Any:
     """A JSON value that is the same for parts that have the same settings."""
     if isinstance(value, Configured):
         name = keras.saving.get_registered_name(type(value)).removeprefix("ctx_tf>")
-        return {"class": name, "settings": describe(value.get_config())}
+        return {"class": name, "settings": describe(value.settings())}
     if isinstance(value, keras.layers.Layer):
         return type(value).__name__  # Its settings are those of the part that made it.
     if isinstance(value, Mapping):

@@ -82,7 +82,7 @@ def test_summary_counts_the_weights_and_fit_points_the_way(detector, capsys):
 
 def test_training_switches_dropout_on():
     head = models.ClassicHead(8, 3, pretrained=None)
-    detector = models.Detector(**small_detector().get_config() | {"head": head})
+    detector = models.Detector(**small_detector().settings() | {"head": head})
     assert_same(detector(IMAGES), detector(IMAGES, training=False))
     assert not np.allclose(detector(IMAGES).scores, detector(IMAGES, training=True).scores)
 
