@@ -13,7 +13,7 @@ from ctx_tf.data.canvas import Canvases, resized_boxes
 from ctx_tf.data.dataset import Example
 from ctx_tf.data.digests import image_digests
 from ctx_tf.data.images import read_image
-from ctx_tf.data.proposals import given_boxes
+from ctx_tf.data.proposals import external_boxes
 from ctx_tf.errors import UserError
 from ctx_tf.ops.images import place
 from ctx_tf.ops.matching import Truth
@@ -134,7 +134,7 @@ class Views:
                 f"The model takes its boxes from files, and {example.file_name} has none. Add them"
                 " with ctx_tf.data.proposals.with_proposals."
             )
-        boxes = given_boxes(example.proposals, original, size, view.flipped, count)
+        boxes = external_boxes(example.proposals, original, size, view.flipped, count)
         return boxes | {"labels": self._labels(boxes["labels"], view)}
 
     def _labels(self, labels: NDArray[np.int32], view: View) -> NDArray[np.int32]:

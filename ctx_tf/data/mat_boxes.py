@@ -1,5 +1,6 @@
 """MATLAB files of candidate boxes, one an image, as MCG and Selective Search write them."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,8 +11,9 @@ from numpy.typing import NDArray
 
 from ctx_tf.data.dataset import Example
 from ctx_tf.data.images import walk
+from ctx_tf.data.names import FileIndex, folded
 from ctx_tf.data.readers.draft import listing
-from ctx_tf.data.readers.files import absolute, folded, stem_of
+from ctx_tf.data.readers.files import absolute
 from ctx_tf.errors import UserError
 
 BOX_ORDERS = ("xyxy0", "xyxy1", "yxyx0", "yxyx1")
@@ -24,15 +26,15 @@ def find_mats(folder: Path, examples: Sequence[Example]) -> dict[Path, list[Exam
 
     Of several files, an image takes the one whose folders are named most like its own.
     """
-    by_stem = defaultdict(list)
-    for file in walk(folder) if folder.is_dir() else [folder]:
-        if file.suffix.lower() == ".mat":
-            stem = stem_of(file.stem + ".jpg")
-            for name in {stem, stem.removesuffix("_boxes")}:
-                by_stem[name].append(file)
-    found = defaultdict(list)
+    mats = [
+        (file, absolute(file).parent / name)
+        for file in (walk(folder) if folder.is_dir() else [folder])
+        if file.suffix.lower() == ".mat"
+        for name in {file.stem, re.sub("(?i)_boxes$", "", file.stem)}
+    ]
+    index, found = FileIndex(name for _, name in mats), defaultdict(list)
     for example in examples:
-        if files := by_stem.get(stem_of(example.file_name)):
+        if files := [mats[p][0] for p in index.find(example.file_name, any_suffix=True)[1]]:
             found[files[0] if len(files) == 1 else _nearest(files, example)].append(example)
     return found
 

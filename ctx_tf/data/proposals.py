@@ -11,24 +11,24 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ctx_tf.data import results
 from ctx_tf.data.canvas import resized_boxes
 from ctx_tf.data.dataset import Category, Example, Proposed
+from ctx_tf.data.images import walk
 from ctx_tf.data.mat_boxes import BOX_ORDERS, find_mats, read_mat
 from ctx_tf.data.readers.draft import listing
 from ctx_tf.data.readers.files import split_in
+from ctx_tf.data.results.conventions import refuse_other_box_formats
+from ctx_tf.data.results.files import load_rows
+from ctx_tf.data.results.matching import images_meant, known_labels
 from ctx_tf.errors import UserError
 from ctx_tf.progress import progress
 
-__all__ = ["Proposed", "given_boxes", "refuse_strays", "with_proposals"]
+__all__ = ["Proposed", "external_boxes", "with_proposals"]
 
 logger = logging.getLogger(__name__)
 
 Splits = Mapping[str, Sequence[Example]]
 Entry = TypeVar("Entry")
-
-_MOST_OUTSIDE = 0.1
-"""The share of a results file's boxes whose centres may lie off their images."""
 
 
 def with_proposals(
@@ -70,14 +70,14 @@ def with_proposals(
     return tuple(replace(e, proposals=found.get(e, nothing)) for e in examples)
 
 
-def given_boxes(
+def external_boxes(
     proposed: Proposed,
     original_size: Sequence[int],
     resized_size: Sequence[int],
     flipped: bool,
     count: int,
 ) -> dict[str, NDArray[Any]]:
-    """One image's scene input "given", padded to `count` boxes. Sizes are (height, width)."""
+    """One image's input "external_boxes", padded to `count` boxes. Sizes are (height, width)."""
     boxes = resized_boxes(proposed.boxes[:count], original_size, resized_size, flipped)
 
     def padded(values: NDArray[Any] | None, dtype: type, *shape: int) -> NDArray[Any]:
@@ -94,10 +94,16 @@ def given_boxes(
     }
 
 
+def holds_mats(path: Path) -> bool:
+    """A folder does, unless it has YOLO's text files and no .mat file."""
+    suffixes = {file.suffix.lower() for file in (walk(path) if path.is_dir() else [path])}
+    return ".mat" in suffixes or (path.is_dir() and ".txt" not in suffixes)
+
+
 def _are_mats(paths: Sequence[Path], scored: bool, box_order: str | None) -> bool:
     if missing := [path for path in paths if not path.exists()]:
         raise UserError(f"No such file or folder: {listing(missing)}.")
-    kinds = {path.is_dir() or path.suffix.lower() == ".mat" for path in paths}
+    kinds = {holds_mats(path) for path in paths}
     if len(kinds) != 1:
         raise UserError("Pass either folders of .mat files or COCO results files as --proposals.")
     are_mats = kinds.pop()
@@ -175,7 +181,7 @@ def _from_mats(
 ) -> dict[Example, Proposed]:
     pairs = _assign(partial(find_mats, folder), folder, examples, splits)
     return {
-        e: _tidied(Proposed(read_mat(file, box_order, e.height, e.width)), e, count)
+        e: tidied(Proposed(read_mat(file, box_order, e.height, e.width)), e.height, e.width, count)
         for file, e in progress(pairs, "Reading proposals", unit="image", delay=2)
     }
 
@@ -188,65 +194,41 @@ def _from_results(
     count: int | None,
 ) -> dict[Example, Proposed]:
     """Without `categories`, the rows' classes are ignored and their scores only rank them."""
-    rows, numbers = results.load_rows(path, {} if categories else {"category_id": 0, "score": 0})
-    boxes, scores = results.to_corners(numbers[:, :4]), numbers[:, 4]
-    by_key = defaultdict(list)
-    for r, row in enumerate(rows):
-        by_key[results.image_key(row)].append(r)
+    results = load_rows(path, scored=bool(categories))
     by_image: dict[Example, list[int]] = defaultdict(list)
-    for key, e in _assign(partial(results.images_meant, by_key), path, examples, splits):
-        by_image[e] += by_key[key]
-    if rows and not by_image and not splits:
+    for key, e in _assign(partial(images_meant, results), path, examples, splits):
+        by_image[e] += results.by_image[key]
+    if results.rows and not by_image and not splits:
         raise UserError(
             f"{path} has no row for any of these images. Its rows are for: "
-            f"{listing([name or image_id for image_id, name in by_key])}."
+            f"{listing([name or image_id for image_id, name in results.by_image])}."
         )
-    refuse_strays(path, {example: boxes[own] for example, own in by_image.items()})
-    labels = _labels(path, rows, scores, categories) if categories else None
+    refuse_other_box_formats(results, by_image)
+    labels = None
+    if categories:
+        for r in np.flatnonzero((results.scores < 0) | (results.scores > 1)).tolist():
+            raise UserError(
+                f"Row {r + 1} of {path} scores {results.scores[r]:g}. Scores must be from 0 to 1."
+            )
+        labels = np.array(known_labels(results, categories, by_image), np.int32)
     found = {}
     for example, own in by_image.items():
-        kept = np.array(own)[np.argsort(-scores[own], kind="stable")]
+        boxes, scores = results.corners(own, example), results.scores[own]
+        kept = np.argsort(-scores, kind="stable")
         if labels is None:
             # A detector may give one box under several classes.
             kept = kept[np.sort(np.unique(boxes[kept], axis=0, return_index=True)[1])]
             proposed = Proposed(boxes[kept])
         else:
-            kept = kept[labels[kept] >= 0]
-            proposed = Proposed(boxes[kept], labels[kept], scores[kept].astype(np.float32))
-        found[example] = _tidied(proposed, example, count)
+            kept = kept[labels[own][kept] >= 0]
+            proposed = Proposed(boxes[kept], labels[own][kept], scores[kept].astype(np.float32))
+        found[example] = tidied(proposed, example.height, example.width, count)
     return found
 
 
-def _labels(
-    path: Path, rows: list[results.Row], scores: NDArray[np.float64], categories: Sequence[Category]
-) -> NDArray[np.int32]:
-    """Each row's class index, or -1 for a class that is left out."""
-    for r in np.flatnonzero((scores < 0) | (scores > 1)).tolist():
-        raise UserError(f"Row {r + 1} of {path} scores {scores[r]:g}. Scores must be from 0 to 1.")
-    places: dict[Category | None, int] = {category: k for k, category in enumerate(categories)}
-    classes = results.category_of_each(rows, categories, path)
-    return np.array([places.get(category, -1) for category in classes], np.int32)
-
-
-def refuse_strays(path: Path, boxes: Mapping[Example, NDArray[np.float64]]) -> None:
-    """Clipping would turn boxes on another scale into plausible, wrong ones."""
-    total = sum(map(len, boxes.values()))
-    outside = sum(
-        ((own[:, :2] + own[:, 2:]) / 2 > [e.width, e.height]).any(axis=1).sum()
-        for e, own in boxes.items()
-    )
-    if outside > max(1, _MOST_OUTSIDE * total):
-        problem = f"{outside} of {total} boxes in {path} lie mostly off their images."
-    elif total and all(own.max() <= 2 for own in boxes.values()):
-        problem = f"The boxes in {path} look like shares of the image."
-    else:
-        return
-    raise UserError(f"{problem} They must be [x, y, width, height] in the original's pixels.")
-
-
-def _tidied(proposed: Proposed, example: Example, count: int | None) -> Proposed:
+def tidied(proposed: Proposed, height: int, width: int, count: int | None) -> Proposed:
     """The first `count` boxes that are in the image, clipped, and in 16 bits if they are whole."""
-    boxes = np.clip(proposed.boxes, 0, np.tile([example.width, example.height], 2))
+    boxes = np.clip(proposed.boxes, 0, [width, height] * 2)
     kept = np.flatnonzero((boxes[:, 2:] > boxes[:, :2]).all(axis=1))[:count]
     boxes = boxes[kept]
     whole = np.minimum(boxes, np.iinfo(np.uint16).max).astype(np.uint16)

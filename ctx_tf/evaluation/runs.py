@@ -59,7 +59,7 @@ def read_runs(paths: Sequence[PathLike]) -> Runs:
                 f"{folders[fewest]} and {folder} were scored on different images or labels. "
                 "Evaluate both with the same --data and --split."
             )
-        found = read_results(folder / DETECTIONS, categories, own)
+        found = read_results(folder / DETECTIONS, categories, own, check_boxes=False)
         detections.append([found[place] for place in shared])
     _refuse_unlike_settings(folders, metrics, detections)
     names = _names(folders)

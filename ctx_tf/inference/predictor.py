@@ -20,13 +20,13 @@ from ctx_tf.data.dataset import Proposed
 from ctx_tf.data.images import ImageLike, image_size, read_image
 from ctx_tf.data.inputs import Inputs, image_inputs, input_specs
 from ctx_tf.data.pipeline import read_ahead
-from ctx_tf.data.proposals import given_boxes
+from ctx_tf.data.proposals import external_boxes, tidied
 from ctx_tf.errors import UserError
 from ctx_tf.files import PathLike
 from ctx_tf.hardware import Hardware
 from ctx_tf.inference.explanations import class_scores, gather_evidence, to_explanation
-from ctx_tf.inference.external.detections import Theirs
-from ctx_tf.inference.external.sources import Given, read_given, within
+from ctx_tf.inference.external.detections import ExternalDetections
+from ctx_tf.inference.external.sources import ExternalBoxes, read_external_boxes
 from ctx_tf.inference.result import Result, jpeg
 from ctx_tf.inference.runner import Runner, unpad, warn_if_full
 from ctx_tf.inference.tiles import detect_in_tiles
@@ -52,7 +52,7 @@ class _Job:
 
     name: str | None
     image: Any
-    external: Given
+    external: ExternalBoxes
     inputs: Inputs
 
 
@@ -116,8 +116,9 @@ class Predictor:
                 drawn. By default the operating threshold, or 0 for `results` without `rescore`.
             required_items: The add-ons that everyone should have. By default the model's.
             tile: Also look at overlapping squares of this many pixels a side.
-            results: Another detector's, to be linked: a COCO results file, or for each image a
-                record or dict of `boxes`, `scores`, and `names` or `category_ids`.
+            results: Another detector's, to be linked: a COCO results file, a folder of YOLO text
+                files, or for each image what Ultralytics, supervision or torchvision gives, or a
+                dict of `boxes`, `scores`, and `names` or `category_ids`.
             rescore: Adjust the scores of `results` by the model's head and contexts.
             proposals: For a model trained on boxes from files: such files, or for each image its
                 boxes [N, 4], best first. A scored model takes records, as in `results`.
@@ -139,12 +140,15 @@ class Predictor:
             score_threshold = 0.0 if task == "link" else self.threshold
         roles = with_required_items(self.roles, self.categories, required_items)
         sources: Iterable[Any] = map(_detached, images)
-        external: Iterable[Given] = iter(Given, None)
+        external: Iterable[ExternalBoxes] = iter(ExternalBoxes, None)
         if self.detector.takes_boxes or any(
             option is not None for option in (results, proposals, box_order, data)
         ):
             sources = list(sources)
-            external = read_given(self.trained, sources, proposals, box_order, results, data)
+            proposer = self.detector.proposer if self.detector.takes_boxes else None
+            external = read_external_boxes(
+                sources, self.categories, proposer, proposals, box_order, results, data
+            )
         prepare = functools.partial(self._prepare, task, score_threshold, bool(tile))
         pairs = zip(sources, external, strict=False)
         jobs = read_ahead(lambda pair: prepare(*pair), pairs, lambda pair: _pixel_count(pair[0]))
@@ -166,7 +170,7 @@ class Predictor:
         return Tracking(functools.partial(self.stream, **options), frames, fps)
 
     def _prepare(
-        self, task: Task, threshold: float, keep_pixels: bool, source: Any, external: Given
+        self, task: Task, threshold: float, keep_pixels: bool, source: Any, external: ExternalBoxes
     ) -> Any:
         try:
             if isinstance(source, UserError):
@@ -179,8 +183,9 @@ class Predictor:
             inputs["external_boxes"] = _all_boxes(external.boxes, inputs)
         elif external.boxes is not None:
             original, size = inputs["original_size"], inputs["image_size"]
-            inside, count = within(external.boxes, *original), self.detector.proposer.count
-            inputs["external_boxes"] = given_boxes(inside, original, size, False, count)
+            count = self.detector.proposer.count
+            inside = tidied(external.boxes, *original, count)
+            inputs["external_boxes"] = external_boxes(inside, original, size, False, count)
         is_kept = keep_pixels or pixels.size <= 3 * _LARGEST_KEPT
         name = os.fspath(source) if isinstance(source, str | os.PathLike) else None
         return _Job(name, pixels if is_kept else source, external, inputs)
@@ -210,8 +215,8 @@ class Predictor:
         threshold: float,
     ) -> Result:
         boxes, rows = job.external.boxes, ()
-        if isinstance(boxes, Theirs):
-            found, rows = boxes.revised(padded, self.detector.items)
+        if isinstance(boxes, ExternalDetections):
+            found, rows = boxes.revised(padded, self.detector.items), boxes.rows
             if task == "link":  # The user's own scores, not rounded to 32 bits.
                 found = replace(found, scores=boxes.scores)
         else:
@@ -268,7 +273,7 @@ def _all_boxes(found: Any, inputs: Inputs) -> dict[str, NDArray[Any]]:
     """The input "external_boxes", with each detection in its place. Label -1 is passed over."""
     count = _ROWS_A_STEP * math.ceil(max(len(found.boxes), 1) / _ROWS_A_STEP)
     proposed = Proposed(found.boxes, found.labels, found.scores)
-    boxes = given_boxes(proposed, inputs["original_size"], inputs["image_size"], False, count)
+    boxes = external_boxes(proposed, inputs["original_size"], inputs["image_size"], False, count)
     known = boxes["valid"] & (boxes["labels"] >= 0)
     return {**boxes, "valid": known, "labels": np.where(known, boxes["labels"], 0)}
 

@@ -15,6 +15,7 @@ from ctx_tf.data.images import image_size, read_image
 from ctx_tf.data.names import class_key
 from ctx_tf.data.results import to_rows
 from ctx_tf.errors import UserError
+from ctx_tf.inference.external.libraries import to_supervision
 from ctx_tf.reporting.people import Row, people_rows
 from ctx_tf.structures.detections import Detections, Id
 
@@ -83,6 +84,10 @@ class Result(Detections):
             pixels = read_image(pixels)
         required = self.roles.required_items if self.roles else ()
         return draw_detections(pixels, shown, required, shown._tags())
+
+    def to_supervision(self) -> Any:
+        """As supervision's `Detections`, with the links and verdicts in `data`."""
+        return to_supervision(self, self.external_rows)
 
     def select(self, indices: NDArray[Any]) -> Self:
         rows = [self.external_rows[index] for index in indices] if self.external_rows else ()

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ctx_tf.data.attachments import Roles
-from ctx_tf.data.results import to_xywh
-from ctx_tf.structures.detections import Detections, Verdict
+from ctx_tf.data.results import to_xywh, verdicts_of
+from ctx_tf.structures.detections import Detections
 
 Row = dict[str, Any]
 
@@ -42,18 +42,6 @@ def people_rows(found: Detections, roles: Roles, threshold: float, first_id: int
         for person in np.flatnonzero(confident).tolist()
         if found.names[person] == roles.person
     ]
-
-
-def verdicts_of(found: Detections, person: int, items: Sequence[str]) -> dict[str, Row]:
-    return {
-        item: verdict_row(found.verdicts[item][person], found.p_lacks[item][person])
-        for item in items
-        if found.verdicts[item][person] != Verdict.NONE
-    }
-
-
-def verdict_row(verdict: int, p_lacks: float) -> Row:
-    return {"verdict": Verdict(verdict).name.lower(), "p_lacks": round(float(p_lacks), 4)}
 
 
 def with_lacks(verdicts: dict[str, Row], roles: Roles) -> Row:

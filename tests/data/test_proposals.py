@@ -7,7 +7,7 @@ import pytest
 from scipy.io import savemat
 from scoring_cases import CATEGORIES, HELMET, PERSON, example
 
-from ctx_tf.data.proposals import Proposed, given_boxes, with_proposals
+from ctx_tf.data.proposals import Proposed, external_boxes, with_proposals
 from ctx_tf.errors import UserError
 
 FIRST, SECOND = example([], 1), example([], 2)  # 600 wide and 400 high.
@@ -36,10 +36,10 @@ def row(image_id=1, bbox=(10, 20, 20, 40), score=0.5, category_id=0, **others):
 
 
 def read(source, examples=(FIRST,), scored=False, box_order=None, **options):
-    given = with_proposals(
+    padded = with_proposals(
         examples, source, CATEGORIES, scored=scored, box_order=box_order, **options
     )
-    return [e.proposals for e in given]
+    return [e.proposals for e in padded]
 
 
 @pytest.mark.parametrize("order", WRITTEN)
@@ -145,12 +145,12 @@ def test_splits_that_repeat_names_and_ids_get_their_own_boxes(tmp_path):
         read(files[0].rename(tmp_path / "boxes.json"), [train, val], splits=splits)
 
 
-def test_given_boxes_are_resized_flipped_and_padded():
+def test_external_boxes_are_resized_flipped_and_padded():
     proposed = Proposed(BOXES.astype(np.uint16), np.array([3, 1, 2]), np.array([0.75, 0.5, 0.25]))
-    given = given_boxes(proposed, (400, 600), (200, 300), True, 4)
-    assert given["boxes"][[0, 3]].tolist() == [[285, 10, 295, 30], [0, 0, 0, 0]]
-    assert given["valid"].tolist() == [True, True, True, False]
-    assert given["labels"].tolist() == [3, 1, 2, 0]
-    cut = given_boxes(proposed, (400, 600), (200, 300), False, 1)
+    padded = external_boxes(proposed, (400, 600), (200, 300), True, 4)
+    assert padded["boxes"][[0, 3]].tolist() == [[285, 10, 295, 30], [0, 0, 0, 0]]
+    assert padded["valid"].tolist() == [True, True, True, False]
+    assert padded["labels"].tolist() == [3, 1, 2, 0]
+    cut = external_boxes(proposed, (400, 600), (200, 300), False, 1)
     assert (cut["boxes"].tolist(), cut["scores"].tolist()) == ([[5, 10, 15, 30]], [0.75])
-    assert not given_boxes(Proposed(np.zeros((0, 4))), (4, 6), (4, 6), True, 2)["valid"].any()
+    assert not external_boxes(Proposed(np.zeros((0, 4))), (4, 6), (4, 6), True, 2)["valid"].any()

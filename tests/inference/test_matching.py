@@ -3,7 +3,6 @@ from pathlib import Path
 
 import pytest
 
-from ctx_tf.data.dataset import Dataset
 from ctx_tf.errors import UserError
 from ctx_tf.inference.external.matching import example_of, match_images
 
@@ -11,12 +10,9 @@ from ctx_tf.inference.external.matching import example_of, match_images
 def match(rows, paths, **splits):
     """A row is an id or (id, file name). Gives each path's id."""
     keys = [(str(row[0]), row[1]) if isinstance(row, tuple) else (str(row), "") for row in rows]
-    examples = {
-        split: tuple(example_of(image, Path("gone"), 9, 9) for image in images)
-        for split, images in splits.items()
-    }
-    dataset = Dataset("data", (), examples) if splits else None
-    found = match_images(keys, [Path("/photos", path) for path in paths], dataset, "theirs.json")
+    examples = [example_of((str(i), n), Path("gone"), 9, 9) for s in splits.values() for i, n in s]
+    meant = {key: [e for e in examples if e.id == key[0]] for key in keys} if splits else None
+    found = match_images(keys, [Path("/photos", path) for path in paths], meant, "results.json")
     return [key and key[0] for key in found]
 
 

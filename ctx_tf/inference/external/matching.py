@@ -13,10 +13,11 @@ import numpy as np
 
 from ctx_tf.data.dataset import Dataset, Example
 from ctx_tf.data.images import image_size
-from ctx_tf.data.names import folded, shared_tail
+from ctx_tf.data.names import FileIndex, folded
 from ctx_tf.data.readers.draft import listing
 from ctx_tf.data.readers.files import absolute
-from ctx_tf.data.results import ImageKey, id_key
+from ctx_tf.data.results.files import ImageKey, ResultRows
+from ctx_tf.data.results.matching import Meant, images_meant
 from ctx_tf.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -26,15 +27,20 @@ _CURE = "Give the rows a file_name, or pass their annotation file as --data."
 
 
 def match_images(
-    keys: Collection[ImageKey], paths: Sequence[Path], dataset: Dataset | None, source: object
+    keys: Collection[ImageKey], paths: Sequence[Path], labelled: Meant | None, source: object
 ) -> list[ImageKey | None]:
-    """For each path the key of its rows, if it has any. `source` names the rows in messages."""
+    """For each path the key of its rows, if it has any. `source` names the rows in messages.
+
+    `labelled` is the result of `labelled_images`, which names the files of bare ids.
+    """
     paths = [absolute(path) for path in paths]
     names = {key: key[1] for key in keys if key[1]}
     nameless = [key for key in keys if not key[1]]
-    if dataset is not None:
-        names |= _names_in(dataset, nameless, paths, source)
-        nameless = []
+    if labelled is not None:
+        names |= _names_in(labelled, [key for key in nameless if key[0]], paths, source)
+        nameless = [key for key in nameless if key not in names]
+    if ("", "") in nameless and (len(paths) > 1 or len(keys) > 1):
+        raise UserError(f"{source} has rows whose image_id is null. Give each a file_name.")
     fitting = zip(_by_name(names, paths), _by_id(nameless, paths), strict=True)
     found = {path: named or counted for path, (named, counted) in zip(paths, fitting, strict=True)}
     claims = defaultdict(list)
@@ -62,6 +68,12 @@ def match_images(
     return [next(iter(found[path]), None) for path in paths]
 
 
+def labelled_images(results: ResultRows, dataset: Dataset | None) -> Meant | None:
+    """The images of --data that each key could mean, if it has any images."""
+    examples = [e for split in dataset.splits.values() for e in split] if dataset else []
+    return images_meant(results, examples) if examples else None
+
+
 def examples_of(images: Sequence[Path], keys: Sequence[ImageKey | None]) -> dict[int, Example]:
     """By their places, the images that can be opened. Predicting reports the others."""
     examples = {}
@@ -82,42 +94,34 @@ def _listed(keys: Collection[ImageKey]) -> str:
 
 
 def _names_in(
-    dataset: Dataset, keys: Sequence[ImageKey], paths: Sequence[Path], source: object
+    labelled: Meant, keys: Sequence[ImageKey], paths: Sequence[Path], source: object
 ) -> dict[ImageKey, str]:
-    asked, by_id = set(paths), defaultdict(set)
-    for example in (example for split in dataset.splits.values() for example in split):
-        is_asked = isinstance(example.source, Path) and example.source in asked
-        by_id[id_key(example.id)].add(str(example.source) if is_asked else example.file_name)
-    if unsure := [key for key in keys if len(by_id[key[0]]) != 1]:
+    asked = set(paths)
+    names = {
+        key: {str(e.source) if e.source in asked else e.file_name for e in labelled[key]}
+        for key in keys
+        if labelled[key] or key[0].isdecimal()
+    }
+    if unsure := [key for key, own in names.items() if len(own) != 1]:
         raise UserError(
             f"--data has no image, or several, under these ids of {source}: {_listed(unsure)}. "
             "Pass the one annotation file that the results were made for."
         )
-    return {key: min(by_id[key[0]]) for key in keys}
+    return {key: min(own) for key, own in names.items()}
 
 
 def _by_name(names: Mapping[ImageKey, str], paths: Sequence[Path]) -> list[list[ImageKey]]:
-    """For each path, the names that share its longest end."""
-    by_base = defaultdict(list)
-    for key, name in names.items():
-        by_base[folded(name)[-1:]].append(key)
-
-    def best(path: Path) -> list[ImageKey]:
-        fits = {key: _fit(names[key], path) for key in by_base[folded(path)[-1:]]}
-        most = max(fits.values(), default=0)
-        return [key for key, fit in fits.items() if fit == most > 0]
-
-    return [best(path) for path in paths]
-
-
-def _fit(name: str, path: Path) -> int:
-    """Only a name whose file has moved may differ from the path, and only above its folder."""
-    shared = shared_tail(folded(name), folded(path))
-    if shared == len(folded(name)):
-        return shared
-    if os.path.isfile(name):  # noqa: PTH113, it takes any text
-        return shared * (path.exists() and path.samefile(name))
-    return shared * (shared > 1)
+    """For each path its keys. A name may differ from it above its folder, if the file has moved."""
+    found: list[list[ImageKey]] = [[] for _ in paths]
+    matches = FileIndex(paths).match(list(names.values()), moved=False)
+    for (key, name), places in zip(names.items(), matches, strict=True):
+        for place in places:
+            path, parts = paths[place], folded(name)
+            is_end = folded(path)[-len(parts) : -1] == parts[:-1]
+            # Unlike a Path, `isfile` takes any text.
+            if is_end or not os.path.isfile(name) or (path.exists() and path.samefile(name)):  # noqa: PTH113
+                found[place].append(key)
+    return found
 
 
 def _by_id(keys: Sequence[ImageKey], paths: Sequence[Path]) -> list[list[ImageKey]]:
@@ -133,8 +137,8 @@ def _by_id(keys: Sequence[ImageKey], paths: Sequence[Path]) -> list[list[ImageKe
     are_ids = not just_count and all(digits and int(digits) in numbers for digits in endings)
 
     def own(path: Path, digits: str) -> ImageKey | None:
-        if are_ids or len(digits) == _COCO_DIGITS:
+        if numbers and (are_ids or len(digits) == _COCO_DIGITS):
             return numbers.get(int(digits))
-        return texts.get(path.name) or texts.get(path.stem)
+        return texts.get(path.name) or texts.get(path.stem) or texts.get("")
 
     return [[key] if key else [] for key in map(own, paths, endings)]

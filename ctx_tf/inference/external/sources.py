@@ -7,108 +7,123 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ctx_tf.data.dataset import Dataset, Proposed
-from ctx_tf.data.proposals import with_proposals
-from ctx_tf.data.readers import read_dataset
+from ctx_tf.data.dataset import Category, Dataset, Proposed
+from ctx_tf.data.proposals import holds_mats, with_proposals
+from ctx_tf.data.readers import read_dataset, yolo_config
 from ctx_tf.data.readers.draft import listing
-from ctx_tf.data.results import ImageKey, image_key, load_rows
+from ctx_tf.data.results.files import ImageKey, load_rows
 from ctx_tf.errors import UserError
-from ctx_tf.inference.external.detections import (
-    Theirs,
-    checked_boxes,
-    read_theirs,
-    theirs_from_record,
+from ctx_tf.files import PathLike, local_path
+from ctx_tf.inference.external.detections import ExternalDetections, from_files, from_memory
+from ctx_tf.inference.external.libraries import checked_boxes, is_record
+from ctx_tf.inference.external.matching import (
+    example_of,
+    examples_of,
+    labelled_images,
+    match_images,
 )
-from ctx_tf.inference.external.matching import example_of, examples_of, match_images
-from ctx_tf.models.storage import TrainedDetector
 from ctx_tf.structures.detections import Id
 
 
-class Given(NamedTuple):
-    boxes: Proposed | Theirs | None = None
+class ExternalBoxes(NamedTuple):
+    boxes: Proposed | ExternalDetections | None = None
     image_id: Id | None = None
     """The id that the boxes' file gives the image."""
 
 
-def read_given(
-    model: TrainedDetector,
+def read_external_boxes(
     images: Sequence[Any],
+    categories: Sequence[Category],
+    file_proposer: Any,
     proposals: Any,
     box_order: str | None,
     results: Any,
-    data: str | os.PathLike[str] | None,
-) -> list[Given]:
-    """Each image's boxes. `Predictor.predict` describes the arguments."""
-    takes_boxes = model.detector.takes_boxes
+    data: PathLike | None,
+) -> list[ExternalBoxes]:
+    """Each image's boxes. `Predictor.stream` describes the last arguments.
+
+    Args:
+        file_proposer: Has `scored` and `count`. None for a model that finds its own boxes.
+    """
     if results is not None and proposals is not None:
         raise UserError("Pass either --results or --proposals, not both.")
-    if proposals is not None and not takes_boxes:
+    if proposals is not None and file_proposer is None:
         raise UserError(
             "This model finds its own boxes, so it takes no --proposals. To add links and context"
             " to another detector's results, pass them as --results."
         )
-    if proposals is None and results is None and takes_boxes:
+    if proposals is None and results is None and file_proposer is not None:
         raise UserError("This model was trained on boxes from files. Pass them as --proposals.")
     if proposals is None and (box_order or (data and results is None)):
         raise UserError("--box_order goes with --proposals, and --data with that or --results.")
     source = proposals if results is None else results
     if source is None:
-        return [Given()] * len(images)
-    entries = [source] if _is_path(source) else list(source)
+        return [ExternalBoxes()] * len(images)
+    dataset = _read_ids(data) if data else None
+    entries = [source] if _is_path(source) or is_record(source) else list(source)
     if not entries or not all(map(_is_path, entries)):
         if len(entries) != len(images):
             raise UserError(f"There are {len(images)} images, but boxes for {len(entries)}.")
-        return [Given(_from_memory(model, entry, results is not None)) for entry in entries]
+        if results is None and not file_proposer.scored:
+            return [ExternalBoxes(Proposed(checked_boxes(entry))) for entry in entries]
+        found = from_memory(entries, categories, dataset)
+        return [ExternalBoxes(_as_proposed(own) if results is None else own) for own in found]
     if not all(map(_is_path, images)):
         raise UserError("Boxes from a file are matched to images by name, so pass their paths.")
-    paths, files = [Path(image) for image in images], [Path(entry) for entry in entries]
-    dataset = read_dataset(os.fspath(data), log=False) if data else None
+    paths, files = list(map(local_path, images)), list(map(local_path, entries))
     if results is None:
-        return _read_proposals(model, files, paths, dataset, box_order)
+        return _read_proposals(files, paths, categories, file_proposer, dataset, box_order)
     if len(files) > 1:
         raise UserError("Pass one results file for all the images.")
-    found = read_theirs(files[0], paths, model.categories, dataset)
-    return [Given(own, own.rows[0]["image_id"] if own.rows else None) for own in found]
+    found = from_files(files[0], paths, categories, dataset)
+    return [ExternalBoxes(own, own.rows[0].get("image_id") if own.rows else None) for own in found]
 
 
 def _is_path(value: Any) -> bool:
     return isinstance(value, str | os.PathLike)
 
 
-def _from_memory(model: TrainedDetector, entry: Any, are_results: bool) -> Proposed | Theirs:
-    proposer: Any = model.detector.proposer
-    if not are_results and not proposer.scored:
-        return Proposed(checked_boxes(entry))
-    theirs = theirs_from_record(entry, model.categories)
-    if are_results:
-        return theirs
-    if (theirs.labels < 0).any():
+def _read_ids(data: PathLike) -> Dataset:
+    """A dataset, or only the classes of a data.yaml or classes.txt whose images are not here."""
+    try:
+        return read_dataset(os.fspath(data), log=False)
+    except UserError:
+        file = local_path(data)
+        if not (file.is_file() and (yolo_config.is_yaml(file) or yolo_config.is_names_file(file))):
+            raise
+        names = sorted(yolo_config.read_names(file).items())
+        return Dataset(file.stem, tuple(Category(*item) for item in names), {})
+
+
+def _as_proposed(found: ExternalDetections) -> Proposed:
+    if (found.labels < 0).any():
         raise UserError("These proposals have classes that the model lacks. Pass them as results.")
-    order = np.argsort(-theirs.scores, kind="stable")
-    return Proposed(theirs.boxes[order], theirs.labels[order], theirs.scores[order].astype("f4"))
+    order = np.argsort(-found.scores, kind="stable")
+    return Proposed(found.boxes[order], found.labels[order], found.scores[order].astype("f4"))
 
 
 def _read_proposals(
-    model: TrainedDetector,
     sources: Sequence[Path],
     images: Sequence[Path],
+    categories: Sequence[Category],
+    proposer: Any,
     dataset: Dataset | None,
     box_order: str | None,
-) -> list[Given]:
-    files = [path for path in sources if path.is_file() and path.suffix.lower() != ".mat"]
-    rows = (row for path in files for row in load_rows(path, {"category_id": 0, "score": 0})[0])
-    ids = {image_key(row): row["image_id"] for row in rows}
+) -> list[ExternalBoxes]:
+    files = [load_rows(p, scored=False) for p in sources if p.exists() and not holds_mats(p)]
+    ids = {key: f.rows[own[0]].get("image_id") for f in files for key, own in f.by_image.items()}
     keys: list[ImageKey | None] = [None] * len(images)
     if files:
-        keys = match_images(ids, images, dataset, listing(files))
+        each = (labelled_images(file, dataset) or {} for file in files)
+        labelled = {key: own for meant in each for key, own in meant.items()} or None
+        keys = match_images(ids, images, labelled, listing(file.path for file in files))
     examples = {i: e for i, e in examples_of(images, keys).items() if keys[i] or not files}
     # With the other images present, their rows cannot be taken for those of a namesake.
     others = [example_of(key, Path(), 0, 0) for key in ids.keys() - set(keys)]
-    proposer: Any = model.detector.proposer
     found = with_proposals(
         list(examples.values()),
         sources,
-        model.categories,
+        categories,
         scored=proposer.scored,
         box_order=box_order,
         count=proposer.count,
@@ -116,12 +131,4 @@ def _read_proposals(
     )
     boxes = {i: example.proposals for i, example in zip(examples, found, strict=True)}
     nothing = Proposed(np.zeros((0, 4)))
-    return [Given(boxes.get(i, nothing), key and ids[key]) for i, key in enumerate(keys)]
-
-
-def within(proposed: Proposed, height: int, width: int) -> Proposed:
-    """The boxes cut at the image's borders, less those of which nothing is left."""
-    boxes = np.clip(proposed.boxes.astype(np.float32), 0, [width, height] * 2)
-    kept = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
-    others: Any = (None if x is None else x[kept] for x in (proposed.labels, proposed.scores))
-    return Proposed(boxes[kept], *others)
+    return [ExternalBoxes(boxes.get(i, nothing), key and ids[key]) for i, key in enumerate(keys)]

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from ctx_tf.reporting.people import Row, verdict_row
+from ctx_tf.data.results import verdict_row
+from ctx_tf.reporting.people import Row
 from ctx_tf.structures.detections import Verdict
 
 _FRAMES, _SECONDS = 3, 0.6
