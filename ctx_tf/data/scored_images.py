@@ -49,7 +49,7 @@ def scored_examples(
     subset: int | None = None,
     run: Run | None = None,
     folder: Path | None = None,
-) -> tuple[Example, ...]:
+) -> Sequence[Example]:
     """The images to score, less those that the model trained on.
 
     Of a dataset without validation images these are the ones that training holds out, unless the
@@ -114,20 +114,26 @@ def _default_images(
         logger.warning("This model does not record its training images. Be sure these are others.")
         return pool
     could_train = len(pool) > 1 and any(len(e.labels) for e in pool) and image_digest(pool[0])
-    if not could_train or (_is_test_set(dataset) and not is_asked):
+    if not could_train or (_is_test_set(dataset, pool) and not is_asked):
         return pool
     if run is not None and not is_asked and "test" not in dataset.splits:
         seen = len(pool) - len(_unseen(pool, run))
-        if not seen or seen < min(len(pool), sum(map(len, _recorded(run)))) / 2:
+        digests, numbers = _recorded(run)
+        if not seen or seen < min(len(pool), len(digests) + len(numbers)) / 2:
             return pool
     return splits.hold_out(pool, splits.VALIDATION_SHARE, splits.VALIDATION_SEED)[1]
 
 
-def _is_test_set(dataset: Dataset) -> bool:
-    """Whether its only split or its name says so, as instances_val2017.json does."""
-    words = set(re.findall("[a-z]+", dataset.name.lower())) - _FILLERS
-    named = {splits.SPLIT_OF_WORD.get(word) for word in words}
-    return "train" not in dataset.splits or named in ({"val"}, {"test"})
+def _is_test_set(dataset: Dataset, pool: Sequence[Example]) -> bool:
+    """Whether its only split, its name or its images' folder says so, as val2017 does."""
+
+    def says_so(name: str) -> bool:
+        words = set(re.findall("[a-z]+", name.lower())) - _FILLERS
+        return {splits.SPLIT_OF_WORD.get(word) for word in words} in ({"val"}, {"test"})
+
+    folders = {e.source.parent if isinstance(e.source, Path) else Path() for e in pool}
+    are_filed_so = all(says_so((f.parent if f.name in _FILLERS else f).name) for f in folders)
+    return "train" not in dataset.splits or says_so(dataset.name) or are_filed_so
 
 
 def _scored_in(folder: Path, dataset: Dataset, pool: Sequence[Example]) -> tuple[Example, ...]:

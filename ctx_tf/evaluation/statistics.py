@@ -25,12 +25,12 @@ class Share(TypedDict):
 class Counts(NamedTuple):
     """A figure that is one sum over the images divided by another. Both are [I]."""
 
-    count: NDArray[Any]
+    hits: NDArray[Any]
     of: NDArray[Any]
 
     def weighted(self, weights: NDArray[np.float32]) -> NDArray[np.floating]:
         """The figure as a `Statistic`."""
-        return ratio(weights @ self.count.astype(float), weights @ self.of.astype(float))
+        return ratio(weights @ self.hits.astype(float), weights @ self.of.astype(float))
 
 
 @dataclass(frozen=True)

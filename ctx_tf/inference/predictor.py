@@ -178,13 +178,13 @@ class Predictor:
             pixels = source if isinstance(source, np.ndarray) else read_image(source)
         except UserError as error:
             return error
-        inputs = image_inputs(pixels, self._canvases) | {"threshold": np.float32(threshold)}
+        inputs: Inputs = image_inputs(pixels, self._canvases) | {"threshold": np.float32(threshold)}
         if task != "detect":
             inputs["external_boxes"] = _all_boxes(external.boxes, inputs)
-        elif external.boxes is not None:
+        elif isinstance(external.boxes, Proposed):
             original, size = inputs["original_size"], inputs["image_size"]
             count = self.detector.proposer.count
-            inside = tidied(external.boxes, *original, count)
+            inside = tidied(external.boxes, original[0], original[1], count)
             inputs["external_boxes"] = external_boxes(inside, original, size, False, count)
         is_kept = keep_pixels or pixels.size <= 3 * _LARGEST_KEPT
         name = os.fspath(source) if isinstance(source, str | os.PathLike) else None
@@ -214,9 +214,9 @@ class Predictor:
         roles: Roles | None,
         threshold: float,
     ) -> Result:
-        boxes, rows = job.external.boxes, ()
+        boxes = job.external.boxes
         if isinstance(boxes, ExternalDetections):
-            found, rows = boxes.revised(padded, self.detector.items), boxes.rows
+            found = boxes.revised(padded, self.detector.items)
             if task == "link":  # The user's own scores, not rounded to 32 bits.
                 found = replace(found, scores=boxes.scores)
         else:
@@ -231,7 +231,7 @@ class Predictor:
             file_name=job.name,
             image_id=job.external.image_id,
             explanation=why,
-            external_rows=rows,
+            external_rows=boxes.rows if isinstance(boxes, ExternalDetections) else (),
         )
 
     def _make_runner(self, task: Task, explain: bool) -> Runner:

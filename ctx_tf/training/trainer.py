@@ -95,7 +95,9 @@ def train(
             "%d images to train on, %d to calibrate and %d to score; %d classes.",
             *map(len, (fitted, calibration, val, categories)),
         )
-        run = training_record(examples, init_from and storage.read_model(init_from)[1]["run"])
+        run = training_record(
+            examples, storage.read_model(init_from)[1]["run"] if init_from else None
+        )
         model = TrainedDetector(network, categories, chosen or None, run)
         views = Views(fitted, Canvases(network.canvases), _mirrored(names), hardware.xla)
         cache = None if hardware.on_gpu else FeatureCache()

@@ -69,6 +69,15 @@ def test_other_data_is_scored_whole_but_for_what_leaked(caplog):
     assert len(scored_examples(unsplit(photos(range(30)), "instances_val2017"))) == 30
 
 
+def test_a_validation_folder_is_scored_whole(tmp_path):
+    for folder, is_whole in ("valid/images", True), ("test/site", False):
+        (tmp_path / folder).mkdir(parents=True)
+        examples = [replace(e, source=tmp_path / folder / e.file_name) for e in photos(range(9))]
+        for e in examples:
+            e.source.write_text(e.file_name)
+        assert (len(scored_examples(unsplit(tuple(examples)))) == 9) == is_whole
+
+
 @pytest.mark.parametrize("name", ["{:012}.jpg", "val2014/COCO_val2014_{:012}.jpg"])
 def test_coco_images_are_known_by_name(name):
     trained = [replace(e, source=EncodedImage(b"")) for e in photos(range(6), "{:012}.jpg")]

@@ -58,7 +58,7 @@ def images_meant(
 
 def places_of(results: ResultRows, meant: Meant) -> dict[Example, list[int]]:
     """Each image's rows in their own order, less those that could be for several."""
-    places = defaultdict(list)
+    places: dict[Example, list[int]] = defaultdict(list)
     for key, own in meant.items():
         if len(own) == 1:
             places[own[0]] += results.by_image[key]

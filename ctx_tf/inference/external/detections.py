@@ -103,7 +103,9 @@ def _in_classes(
     """A name outranks an id. All ids count in telling how the classes are numbered."""
     kinds = {(id_key(id_), name) for record in records for id_, name in record.kinds}
     bare = {id_ for id_, name in kinds if not name} | (other_ids or set())
-    writer = next((record.writer for record in records if record.kinds), "unknown")
+    writer: conventions.Writer = next(
+        (record.writer for record in records if record.kinds), "unknown"
+    )
     numbered = conventions.number_classes(bare, categories, source, writer) if bare else {}
     table = label_table(kinds, categories, numbered)
     if lacking := sorted(name for (_, name), k in table.items() if k < 0):
