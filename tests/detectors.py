@@ -4,6 +4,7 @@ import numpy as np
 
 from ctx_tf.layers import Heatmaps, RelationContext
 from ctx_tf.layers.base import building
+from ctx_tf.models import CloseLook, Dinov2, Linker
 from ctx_tf.models.contexts.add_ons import AddOnPredictor
 from ctx_tf.models.contexts.local_scene import LocalSceneContext
 from ctx_tf.models.contexts.person import PersonContext
@@ -25,6 +26,13 @@ def local_scene(**options):
 
 def person_context(linker=None, **options):
     return PersonContext(AddOnPredictor(width=8, **options), Heatmaps(), linker)
+
+
+def close_look(detr=None, **options):
+    trunk = Dinov2(None, layers=(1,), width=8, heads=2)
+    options = {"max_people": 6, "person_threshold": 0.01, "trained_people": 2, **options}
+    predictor = CloseLook(trunk, detr, grid=(4, 3), width=8, **options)
+    return PersonContext(predictor, Heatmaps(0.15, None, 0, 4), Linker())
 
 
 def small_detector(*contexts, seed=0, policy="float32", **options):

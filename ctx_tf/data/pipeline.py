@@ -3,7 +3,7 @@
 import collections
 import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -11,16 +11,20 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from ctx_tf.data.dataset import Example
 from ctx_tf.data.inputs import Inputs, View, Views
 
 _LOADERS = min(os.cpu_count() or 1, 16)
+_MOST_REPEATS = 4
 _PIXELS_AHEAD = 64_000_000
 
 Batch = list[View]
 Item, Loaded = TypeVar("Item"), TypeVar("Loaded")
 
 
-def training_batches(views: Views, batch_size: int, flip: bool, seed: int) -> Iterator[Batch]:
+def training_batches(
+    views: Views, batch_size: int, flip: bool, seed: int, repeat_rare: bool = False
+) -> Iterator[Batch]:
     """Endless shuffled global batches, each of one canvas.
 
     An image alternates between its two views from epoch to epoch. Images that do not fill a batch
@@ -29,13 +33,23 @@ def training_batches(views: Views, batch_size: int, flip: bool, seed: int) -> It
     canvas_of = [views.canvases.fit(e.height, e.width).canvas for e in views.examples]
     random = np.random.default_rng(seed)
     phase = random.integers(2, size=len(canvas_of))
+    numbers = np.arange(len(canvas_of))
+    numbers = numbers.repeat(_repeats(views.examples)) if repeat_rare else numbers
     waiting: dict[Any, Batch] = {}
     for epoch in itertools.count():
-        for number in random.permutation(len(canvas_of)).tolist():
+        for number in random.permutation(numbers).tolist():
             batch = waiting.setdefault(canvas_of[number], [])
             batch.append(View(number, flip and bool((epoch + phase[number]) % 2)))
             if len(batch) == batch_size:
                 yield waiting.pop(canvas_of[number])
+
+
+def _repeats(examples: Sequence[Example]) -> list[int]:
+    """The root of how much rarer an image's rarest class is than the commonest, as in LVIS."""
+    classes = [np.unique(example.labels) for example in examples]
+    images = np.bincount(np.concatenate(classes))
+    ratios = [images.max() / images[own].min(initial=images.max()) for own in classes]
+    return [min(round(ratio**0.5), _MOST_REPEATS) for ratio in ratios]
 
 
 def make_dataset(

@@ -267,6 +267,8 @@ def _use_external_detections(forward: ForwardPass, rescore: bool) -> None:
 
     forward.step("proposals", proposals)
     forward.step("selected", selected)
+    forward.step("refined", lambda: forward.selected)
+    forward.step("judged", lambda: forward.linked)
 
 
 def _all_boxes(found: Any, inputs: Inputs) -> dict[str, NDArray[Any]]:

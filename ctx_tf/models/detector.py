@@ -1,7 +1,6 @@
 """The detector: its parts, and the forward pass through them. B images."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 import keras
@@ -13,7 +12,7 @@ from ctx_tf.errors import UserError
 from ctx_tf.layers import RoiPool
 from ctx_tf.layers.base import Configured, Part, label, per_class
 from ctx_tf.models.contexts.base import Context
-from ctx_tf.models.forward_pass import BaseDetector, ForwardPass
+from ctx_tf.models.forward_pass import BASE_PARTS, BaseDetector, ForwardPass
 from ctx_tf.models.heads.box_head import BoxCoder, Classifier, Head
 from ctx_tf.models.heads.selection import Selection
 from ctx_tf.models.proposals.base import Proposer
@@ -23,8 +22,6 @@ from ctx_tf.ops.matching import Truth
 from ctx_tf.ops.tensors import shape_list
 from ctx_tf.settings import Count, Share, configurable
 from ctx_tf.structures.tensors import ContextOutput, HeadOutputs, PaddedDetections, Regions
-
-BASE_PARTS = ("trunk", "neck", "proposer", "head", "first_pass")
 
 SomeContext = TypeVar("SomeContext", bound=Context)
 
@@ -91,12 +88,13 @@ class Detector(Configured, keras.Model):
         x.step("regions", lambda: self._regions(x, true_boxes), ["head"], cached=True)
         x.step("first_pass", lambda: self._first_pass(x.regions), ["first_pass"])
         for context in self.contexts:
-            parts = [*BASE_PARTS, *context.extractor_parts()]
-            x.step(context.name, partial(context.extract_features, x), parts, cached=True)
+            context.state_steps(x)
         x.step("context_outputs", lambda: {context.name: context(x) for context in self.contexts})
         x.step("head_outputs", lambda: self.correct(x, x.context_outputs))
         x.step("selected", lambda: self._select(x))
-        x.step("linked", lambda: self._link(x))
+        x.step("refined", lambda: self._by_each_context("refine", x, x.selected))
+        x.step("linked", lambda: self._by_each_context("link", x, x.refined))
+        x.step("judged", lambda: self._by_each_context("judge", x, x.linked))
         x.step("detections", lambda: self._in_original_pixels(x))
         x.step("original_size", lambda: x.image_size)
         x.step("threshold", lambda: tf.fill(tf.shape(x.image_size)[:1], float(self.threshold)))
@@ -153,22 +151,23 @@ class Detector(Configured, keras.Model):
     def _select(self, x: ForwardPass) -> PaddedDetections:
         return self.selection.select(x.regions, x.head_outputs, self.coder, x.image_size)
 
-    def _link(self, x: ForwardPass) -> PaddedDetections:
-        detections = x.selected
+    def _by_each_context(
+        self, method: str, x: ForwardPass, detections: PaddedDetections
+    ) -> PaddedDetections:
         for context in self.contexts:
-            detections = context.link(x, detections)
+            detections = getattr(context, method)(x, detections)
         return detections
 
     @staticmethod
     def _in_original_pixels(x: ForwardPass) -> PaddedDetections:
-        boxes = box_ops.rescale(x.linked.boxes, x.image_size, x.original_size)
-        return x.linked._replace(boxes=boxes)
+        boxes = box_ops.rescale(x.judged.boxes, x.image_size, x.original_size)
+        return x.judged._replace(boxes=boxes)
 
     def build(self, *shapes: Any) -> None:
         """Runs one small pass, which has every part make its weights."""
         with tf.init_scope():
             x = self.forward(self.sample_inputs())
-            _ = x.detections
+            _ = x.first_pass, x.detections
         joined = per_class([None], x.regions.features.shape[-1])
         for context in self.contexts:
             if (features := x.context_outputs[context.name].features) is not None:

@@ -22,6 +22,8 @@ from ctx_tf.structures.tensors import (
     Tensors,
 )
 
+BASE_PARTS = ("trunk", "neck", "proposer", "head", "first_pass")
+
 
 @dataclass(frozen=True)
 class BaseDetector:
@@ -38,6 +40,11 @@ class BaseDetector:
     pool: RoiPool
     head: Head
     coder: BoxCoder
+
+    @property
+    def items(self) -> tuple[str, ...]:
+        """The add-ons that are things, and not marks of an absence."""
+        return tuple(name for name in self.add_ons if name not in self.absence_classes.values())
 
 
 @dataclass(frozen=True)
@@ -80,8 +87,12 @@ class ForwardPass:
     head_outputs: HeadOutputs
     selected: PaddedDetections
     """After NMS."""
+    refined: PaddedDetections
+    """With the boxes that contexts find by themselves."""
     linked: PaddedDetections
-    """With owners and verdicts."""
+    """With owners, and the verdicts that follow from them."""
+    judged: PaddedDetections
+    """With the verdicts of a closer look."""
     detections: PaddedDetections
     """In the pixels of the original images."""
 

@@ -1,6 +1,7 @@
 """Training in stages. Subclass `Objective` for a loss of your own."""
 
 from ctx_tf.training.cache import FeatureCache
+from ctx_tf.training.close_look_loss import CloseLookLoss
 from ctx_tf.training.loop import Loop
 from ctx_tf.training.objectives import (
     DetectionLoss,
@@ -16,6 +17,7 @@ from ctx_tf.training.stages import Stage
 from ctx_tf.training.trainer import train
 
 __all__ = [
-    "AddOnLoss", "DetectionLoss", "FeatureCache", "FirstPassLoss", "LinkLoss", "Loop", "Objective",
-    "PresenceLoss", "PriorLoss", "ProposalLoss", "RescoringLoss", "Stage", "train",
+    "AddOnLoss", "CloseLookLoss", "DetectionLoss", "FeatureCache", "FirstPassLoss", "LinkLoss",
+    "Loop", "Objective", "PresenceLoss", "PriorLoss", "ProposalLoss", "RescoringLoss", "Stage",
+    "train",
 ]  # fmt: skip

@@ -136,7 +136,7 @@ def iterate(
 ) -> Iterator[Any]:
     """A distributed iterator over a stage's batches from step `start` on."""
     size, flip = schedule.batch_size, schedule.stage.flip and views.mirrored is not None
-    endless = enumerate(training_batches(views, size, flip, seed), seed)
+    endless = enumerate(training_batches(views, size, flip, seed, schedule.stage.repeat_rare), seed)
     batches = list(itertools.islice(endless, start, schedule.steps))
     frozen.fill(views, (view for _, batch in batches for view in batch))
     load = functools.partial(frozen.load, views)

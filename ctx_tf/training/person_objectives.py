@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
+from ctx_tf.models.contexts.add_ons import AddOnPredictor
 from ctx_tf.models.contexts.linker import EXCLUDED
 from ctx_tf.models.contexts.person import PersonContext
 from ctx_tf.models.detector import Detector
@@ -35,7 +36,7 @@ class AddOnLoss(Objective):
     knee: Positive = 0.1
 
     def applies_to(self, detector: Detector) -> bool:
-        return "add_ons" in detector.parts()
+        return isinstance(detector.parts().get("add_ons"), AddOnPredictor)
 
     def depends_on(self, detector: Detector) -> Collection[str]:
         return ["add_ons"]
@@ -43,6 +44,7 @@ class AddOnLoss(Objective):
     def __call__(self, detector: Detector, forward: ForwardPass) -> Tensors:
         truth, seeds = forward.truth, forward.seeds
         context = detector.context(PersonContext)
+        predictor = detector.parts()["add_ons"]
         is_person = truth.valid & (truth.labels == context.person_label)
         chosen, valid = masked_top_k(
             uniform(seeds, shape_list(is_person)[1:]), is_person, self.people
@@ -57,15 +59,15 @@ class AddOnLoss(Objective):
         def box_loss(guess: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
             return masked_sum(losses.huber(target - guess, self.knee), present)
 
-        guesses = context.predictor.guess(forward, people, valid, refine=present)
+        guesses = predictor.guess(forward, people, valid, refine=present)
         terms = {
             "add_on_presence": masked_sum(
                 losses.binary_nll(present, guesses.logits), valid[..., None]
             ),
             "add_on_box": box_loss(guesses.final, final),
         }
-        if context.predictor.steps == 2:
-            zoom = tf.zeros_like(final[..., 2:]) + math.log(context.predictor.zoom)
+        if predictor.steps == 2:
+            zoom = tf.zeros_like(final[..., 2:]) + math.log(predictor.zoom)
             terms["add_on_first_box"] = box_loss(
                 guesses.first, tf.concat([final[..., :2], zoom], -1)
             )
@@ -96,7 +98,7 @@ class LinkLoss(Objective):
         truth = forward.truth
         context = detector.context(PersonContext)
         assert context.linker is not None
-        found = tf.nest.map_structure(tf.stop_gradient, forward.selected)
+        found = tf.nest.map_structure(tf.stop_gradient, forward.refined)
         pairs = context.pairs(forward, found, self.person_threshold)
         same_class = (found.labels[..., None] == truth.labels[:, None]) & truth.valid[:, None]
         overlaps = tf.where(same_class, box_ops.iou(found.boxes, truth.boxes), 0.0)

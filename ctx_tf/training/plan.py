@@ -10,7 +10,8 @@ from ctx_tf.errors import UserError
 from ctx_tf.hardware import Hardware
 from ctx_tf.layers.base import describe
 from ctx_tf.models import Context
-from ctx_tf.models.detector import BASE_PARTS, Detector
+from ctx_tf.models.detector import Detector
+from ctx_tf.models.forward_pass import BASE_PARTS
 from ctx_tf.training.stages import Schedule, Stage
 
 

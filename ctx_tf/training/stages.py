@@ -44,6 +44,7 @@ class Stage:
         rate_factors: (part, factor) pairs for parts that learn at another rate.
         clip_norm: The limit on the norm of the whole gradient.
         flip: Show each image mirrored half of the time. Left and right classes then swap.
+        repeat_rare: Draw images with a rare class up to four times as often.
         fits_relations: Start by fitting the relation clusters to training pairs.
     """
 
@@ -61,6 +62,7 @@ class Stage:
     rate_factors: Sequence[tuple[str, NonNegative]] = ()
     clip_norm: Positive = 10.0
     flip: bool = True
+    repeat_rare: bool = False
     fits_relations: bool = False
 
     def __post_init__(self) -> None:

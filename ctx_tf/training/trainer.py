@@ -83,6 +83,8 @@ def train(
     with run_dir.claimed(), explained_failures("Stage.batch_size"), hardware.reproducible():
         chosen = roles and roles(categories, examples)
         raise_limits(examples)
+        if any("trunk" in stage.learns for stage in stages):
+            gin.bind_parameter("CloseLook.detr", None)  # DETR reads only its own trunk's maps.
         names = [category.name for category in categories]
         network = _build(detector, names, chosen or None, hardware, seed)
         both = proposals.add_to([*examples, *val], network.proposer, categories, dataset.splits)

@@ -13,7 +13,7 @@ from ctx_tf.data.names import match_classes
 from ctx_tf.errors import UserError
 from ctx_tf.layers.base import Label, Labels, named_layers
 from ctx_tf.models import Detector, storage
-from ctx_tf.models.detector import BASE_PARTS
+from ctx_tf.models.forward_pass import BASE_PARTS
 from ctx_tf.training.plan import Planned
 from ctx_tf.training.run_dir import stage_file
 

@@ -20,10 +20,10 @@ from ctx_tf.evaluation.person import predictor_ap
 from ctx_tf.evaluation.steps import classification_ap, proposal_recall
 from ctx_tf.hardware import Hardware
 from ctx_tf.inference.runner import Runner, unpad, warn_if_full
-from ctx_tf.models import ForwardPass, LocalSceneContext, PersonContext
+from ctx_tf.models import AddOnPredictor, ForwardPass, LocalSceneContext
 from ctx_tf.models.storage import TrainedDetector
 from ctx_tf.ops import boxes as box_ops
-from ctx_tf.ops.tensors import batch_gather, masked_top_k
+from ctx_tf.ops.tensors import batch_gather, masked_top_k, pad_rows
 from ctx_tf.progress import progress
 from ctx_tf.structures.detections import NO_OWNER, Detections
 from ctx_tf.structures.tensors import Tensors
@@ -121,17 +121,23 @@ class Validator:
             # This ranks as the probability does, and does not round to a tie as that nears 1.
             result["presence"] = -detector.context(LocalSceneContext).presence(forward).log_absent
         if owner is not None:
-            result["expected"] = _on_true_people(detector.context(PersonContext), forward, owner)
+            result["expected"] = _guesses(detector.parts()["add_ons"], forward, owner)
         return result
 
 
-def _on_true_people(context: PersonContext, forward: ForwardPass, label: int) -> Tensors:
-    """The add-on predictor's boxes for the largest true people, in the original image's pixels."""
-    truth, most = forward.truth, context.predictor.max_people
-    is_person = truth.valid & (truth.labels == label)
-    chosen, valid = masked_top_k(box_ops.area(truth.boxes), is_person, most)
-    expected = context.expect(forward, batch_gather(truth.boxes, chosen), valid)
-    boxes = tf.reshape(expected["final"], [tf.shape(chosen)[0], -1, 4])
+def _guesses(predictor: Any, forward: ForwardPass, label: int) -> Tensors:
+    """The add-on predictor's boxes, in the original image's pixels.
+
+    The paper's looks at the largest true people. The close look has already seen those detected.
+    """
+    truth, most = forward.truth, predictor.people.max_detections
+    if isinstance(predictor, AddOnPredictor):
+        is_person = truth.valid & (truth.labels == label)
+        chosen, valid = masked_top_k(box_ops.area(truth.boxes), is_person, most)
+        expected = predictor.expect_of(forward, batch_gather(truth.boxes, chosen), valid)
+    else:
+        expected = {name: pad_rows(x, most) for name, x in forward["person"].items()}
+    boxes = tf.reshape(expected["final"], [tf.shape(truth.boxes)[0], -1, 4])
     boxes = box_ops.rescale(boxes, forward.image_size, forward.original_size)
     return {"boxes": boxes, "scores": expected["confidences"]}
 

@@ -14,7 +14,7 @@ CORNERS = [
 @pytest.mark.slow
 def test_the_port_gives_the_references_tokens():
     crop = np.random.default_rng(0).integers(256, size=(1, 28, 21, 3)).repeat(8, 1).repeat(8, 2)
-    trunk = Dinov2(layers=(6, 9), grid=(16, 12))
+    trunk = Dinov2(layers=(6, 9))
     trunk(crop)
     try:
         trunk.load_pretrained()
@@ -22,4 +22,4 @@ def test_the_port_gives_the_references_tokens():
         if "Cannot download" not in str(error):
             raise
         pytest.skip("The Hugging Face hub cannot be reached.")
-    np.testing.assert_allclose(trunk(crop).numpy()[0, ::15, ::11, ::200], CORNERS, atol=1e-3)
+    np.testing.assert_allclose(trunk(crop)[0].numpy()[0, ::15, ::11, ::200], CORNERS, atol=1e-3)

@@ -154,7 +154,7 @@ def test_step_two_moves_step_ones_box_also_for_people_cut_by_the_border(xla, cro
     people = np.array([[[0, 0, 20, 64], [80, 40, 96, 64], [0, 0, 0, 0]]], "f")
 
     def expect(inputs):
-        return context.expect(
+        return context.predictor.expect_of(
             detector.forward(inputs), tf.constant(people), tf.constant([[True, True, False]])
         )
 

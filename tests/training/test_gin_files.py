@@ -57,6 +57,13 @@ FirstPassLoss.boxes = 16
 AddOnPredictor.max_people = 2
 AddOnPredictor.person_threshold = 0.01
 AddOnLoss.people = 2
+Dinov2.pretrained = None
+Dinov2.layers = (1,)
+Dinov2.width = 12
+CloseLook.grid = (4, 3)
+CloseLook.width = 8
+CloseLook.max_people = 2
+CloseLook.person_threshold = 0.01
 Selection.max_detections = 10
 Loop.validations = 0
 """.strip().splitlines()

@@ -1,22 +1,26 @@
 """The add-on predictor of section 4.1. B images, P people, A add-on classes, K pairs of the two."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, Literal, NamedTuple
 
 import keras
 import tensorflow as tf
 
 from ctx_tf.errors import UserError
-from ctx_tf.layers.base import Part, output_layer, per_class
+from ctx_tf.layers.base import output_layer, per_class
 from ctx_tf.models.contexts.own_network import OwnNetwork
+from ctx_tf.models.contexts.people import first_pass_people
+from ctx_tf.models.contexts.predictor import Predictor
 from ctx_tf.models.forward_pass import BaseDetector, ForwardPass
 from ctx_tf.models.heads.box_head import BoxHead, Head
 from ctx_tf.models.heads.selection import Selection
 from ctx_tf.ops import boxes as box_ops
+from ctx_tf.ops.crops import on_valid
 from ctx_tf.ops.pooling import crop_and_resize_max
-from ctx_tf.ops.tensors import batch_gather, in_xla, masked_top_k, shape_list
+from ctx_tf.ops.tensors import batch_gather, masked_top_k, shape_list
 from ctx_tf.settings import Count, Positive, Share, configurable
+from ctx_tf.structures.tensors import Tensors
 
 Pool = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 """Pools boxes [B, K, 4] as seen in the views of the people [B, K]."""
@@ -36,8 +40,8 @@ class Guesses(NamedTuple):
 
 
 @configurable
-class AddOnPredictor(Part):
-    """For each person and add-on class: is there such an object, and where?
+class AddOnPredictor(Predictor):
+    """The paper's predictor: presence and two steps of box regression, from pooled features.
 
     Args:
         crop_size: Run the trunk on a crop of each person at this size, as the paper does at 224.
@@ -54,8 +58,6 @@ class AddOnPredictor(Part):
         network: Its own trunk and fc layers for the crops, in place of the detector's trunk,
             `crop_width` and `width`.
     """
-
-    default_name = "add_ons"
 
     def __init__(
         self,
@@ -95,6 +97,24 @@ class AddOnPredictor(Part):
         head = self.head if self.network is None else self.network.head
         assert head is not None
         return head
+
+    def begin_stage(self, base: BaseDetector, learns: Collection[str]) -> None:
+        if self.network is not None and self.name in learns:
+            self.network.copy(base)
+
+    def expect(self, forward: ForwardPass) -> Tensors:
+        people = first_pass_people(forward, self.people)
+        return self.expect_of(forward, tf.stop_gradient(people.boxes), people.valid)
+
+    def expect_of(self, forward: ForwardPass, people: tf.Tensor, valid: tf.Tensor) -> Tensors:
+        """`expect` for any people [B, P, 4]."""
+        guesses = self.guess(forward, people, valid)
+        return {
+            "people": people,
+            "confidences": tf.where(valid[..., None], tf.sigmoid(guesses.logits), 0.0),
+            "first": box_ops.decode(guesses.first, people[:, :, None]),
+            "final": box_ops.decode(guesses.final, people[:, :, None]),
+        }
 
     def guess(
         self,
@@ -141,15 +161,8 @@ class AddOnPredictor(Part):
         size, trunk = self.crop_size, (self.network or forward.base).trunk
         assert size is not None
         crops = crop_and_resize_max([tf.cast(forward.image, tf.float32)], [1], views, size, 1)
-        crops = tf.reshape(crops, [-1, size, size, 3])
-        if in_xla():
-            maps = trunk(crops)[-1]
-        else:  # Shapes may vary, so padding is skipped. Its rows repeat a real crop's.
-            real = tf.concat([[True], tf.reshape(valid, [-1])[1:]], axis=0)
-            maps = trunk(tf.boolean_mask(crops, real))[-1]
-            maps = tf.gather(maps, tf.cumsum(tf.cast(real, tf.int32)) - 1)
-        maps = maps if self.reduce is None else self.reduce(maps)
-        maps = tf.reshape(maps, [*shape_list(views)[:2], *maps.shape[1:]])
+        reduce = self.reduce or tf.identity
+        maps = on_valid(lambda pixels: reduce(trunk(pixels)[-1]), valid, crops)
 
         def pool(boxes: tf.Tensor, person: tf.Tensor) -> tf.Tensor:
             view = batch_gather(views, person)

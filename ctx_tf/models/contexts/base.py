@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from ctx_tf.layers.base import Label, Part, per_class
-from ctx_tf.models.forward_pass import BaseDetector, ForwardPass
+from ctx_tf.models.forward_pass import BASE_PARTS, BaseDetector, ForwardPass
 from ctx_tf.structures.tensors import ContextOutput, PaddedDetections, Tensors
 
 
@@ -39,9 +39,22 @@ class Context(Part):
         """What it says about each of `forward.regions`."""
         raise NotImplementedError
 
+    def refine(self, forward: ForwardPass, detections: PaddedDetections) -> PaddedDetections:
+        """The detections after NMS, with any that it finds by itself."""
+        return detections
+
     def link(self, forward: ForwardPass, detections: PaddedDetections) -> PaddedDetections:
         """The detections with their owners and verdicts."""
         return detections
+
+    def judge(self, forward: ForwardPass, detections: PaddedDetections) -> PaddedDetections:
+        """The linked detections, with better verdicts if it has any."""
+        return detections
+
+    def state_steps(self, x: ForwardPass) -> None:
+        """Adds its own steps to the pass."""
+        parts = [*BASE_PARTS, *self.extractor_parts()]
+        x.step(self.name, lambda: self.extract_features(x), parts, cached=True)
 
     def parts(self) -> dict[str, keras.Layer]:
         """Its layers by name. By default it is one part, which learns with the final classifier."""

@@ -10,9 +10,9 @@ from ctx_tf.errors import UserError
 from ctx_tf.layers import Heatmaps
 from ctx_tf.layers.base import Label
 from ctx_tf.layers.heatmaps import Bumps
-from ctx_tf.models.contexts.add_ons import AddOnPredictor
 from ctx_tf.models.contexts.base import Context
 from ctx_tf.models.contexts.linker import EXCLUDED, Linker, Pairs, nearest_people
+from ctx_tf.models.contexts.predictor import Predictor
 from ctx_tf.models.contexts.verdicts import judge_by_links
 from ctx_tf.models.forward_pass import BaseDetector, ForwardPass
 from ctx_tf.ops import boxes as box_ops
@@ -34,10 +34,10 @@ class PersonContext(Context):
     """
 
     default_name = "person"
-    part_names = ("add_ons", "links")
+    part_names = ("add_ons", "person_trunk", "person_detector", "links")
 
     def __init__(
-        self, predictor: AddOnPredictor, heatmaps: Heatmaps, linker: Linker | None, **kwargs: Any
+        self, predictor: Predictor, heatmaps: Heatmaps, linker: Linker | None, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
         self.predictor, self.heatmaps, self.linker = predictor, heatmaps, linker
@@ -47,20 +47,20 @@ class PersonContext(Context):
             raise UserError("PersonContext needs `train.roles = @choose_roles`.")
         self.person_label, self.add_ons = base.classes.index(base.person), base.add_ons
         self.add_on_labels = tuple(map(base.classes.index, base.add_ons))
-        self.items = tuple(n for n in base.add_ons if n not in base.absence_classes.values())
+        self.items = base.items
         self.predictor.attach(base)
+        self.predictor_parts = list(self.predictor.parts().values())  # For Keras to save.
         if self.linker is not None:
             self.linker.attach(base)
 
     def parts(self) -> dict[str, keras.Layer]:
-        return {part.name: part for part in (self.predictor, self.linker) if part is not None}
+        return self.predictor.parts() | ({} if self.linker is None else {"links": self.linker})
 
     def extractor_parts(self) -> Collection[str]:
-        return ["add_ons"]
+        return self.predictor.parts()
 
     def begin_stage(self, base: BaseDetector, learns: Collection[str]) -> None:
-        if self.predictor.network is not None and "add_ons" in learns:
-            self.predictor.network.copy(base)
+        self.predictor.begin_stage(base, learns)
 
     def feature_labels(self, width: int) -> list[Label]:
         return [(name, cell) for cell in range(self.heatmaps.size**2) for name in self.add_ons]
@@ -69,23 +69,18 @@ class PersonContext(Context):
         """[..., A] marks the add-on class of each class index."""
         return labels[..., None] == tf.constant(list(self.add_on_labels))
 
-    def extract_features(self, forward: ForwardPass) -> Tensors:
-        """Runs the add-on predictor on the people whom the first pass finds among the proposals."""
-        proposed = forward.regions._replace(valid=forward.regions.proposed)
-        people = self.predictor.people.select(
-            proposed, forward.first_pass, forward.base.coder, forward.image_size, self.person_label
-        )
-        return self.expect(forward, tf.stop_gradient(people.boxes), people.valid)
+    def state_steps(self, x: ForwardPass) -> None:
+        self.predictor.state_steps(x)
+        super().state_steps(x)
 
-    def expect(self, forward: ForwardPass, people: tf.Tensor, valid: tf.Tensor) -> Tensors:
-        """The people [B, P, 4], with p_id [B, P, A] and both steps' boxes [B, P, A, 4]."""
-        guesses = self.predictor.guess(forward, people, valid)
-        return {
-            "people": people,
-            "confidences": tf.where(valid[..., None], tf.sigmoid(guesses.logits), 0.0),
-            "first": box_ops.decode(guesses.first, people[:, :, None]),
-            "final": box_ops.decode(guesses.final, people[:, :, None]),
-        }
+    def extract_features(self, forward: ForwardPass) -> Tensors:
+        return self.predictor.expect(forward)
+
+    def refine(self, forward: ForwardPass, detections: PaddedDetections) -> PaddedDetections:
+        return self.predictor.refine(forward, forward[self.name], detections)
+
+    def judge(self, forward: ForwardPass, detections: PaddedDetections) -> PaddedDetections:
+        return self.predictor.judge(forward, forward[self.name], detections)
 
     def bumps(self, forward: ForwardPass) -> Bumps:
         expected = forward[self.name]

@@ -81,9 +81,13 @@ class Classifier(Part):
         self, classes: Sequence[str], box_a_class: bool, deviation: float = 0.0, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
-        self.scores = output_layer(per_class([None, *classes]), "scores", deviation)
-        boxes = per_class(classes if box_a_class else [None], 4)
-        self.boxes = output_layer(boxes, "boxes", deviation / 10)
+        self.classes, self.box_a_class, self.deviation = tuple(classes), box_a_class, deviation
+
+    def build(self, *shapes: Any) -> None:
+        """Made this late, its random start does not depend on which contexts there are."""
+        self.scores = output_layer(per_class([None, *self.classes]), "scores", self.deviation)
+        boxes = per_class(self.classes if self.box_a_class else [None], 4)
+        self.boxes = output_layer(boxes, "boxes", self.deviation / 10)
 
     def call(self, features: tf.Tensor) -> HeadOutputs:
         shape = [*shape_list(features)[:2], self.boxes.units // 4, 4]

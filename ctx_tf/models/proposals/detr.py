@@ -86,6 +86,13 @@ class Detr(Proposer):
         )
         self.trainable = False
 
+    def suits(self, base: BaseDetector) -> bool:
+        """Whether the detector has the trunk that it was trained with, and only COCO's classes."""
+        if self.pretrained != getattr(base.trunk, "pretrained", None):
+            return False
+        knows = base.trunk.strides[-1] == 32 and all(match_classes(base.classes, _COCO_NAMES))
+        return self.pretrained is None or knows
+
     def attach(self, base: BaseDetector) -> None:
         ids = list(range(len(base.classes)))
         if self.pretrained is not None:

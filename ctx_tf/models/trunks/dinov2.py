@@ -9,9 +9,9 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from ctx_tf.errors import UserError
-from ctx_tf.layers.base import Part
 from ctx_tf.layers.transformer import PreNormLayer, layer_norm
 from ctx_tf.models import hub
+from ctx_tf.models.trunks.base import Trunk
 from ctx_tf.ops.images import normalise
 from ctx_tf.ops.tensors import shape_list
 from ctx_tf.settings import Count, configurable
@@ -21,32 +21,28 @@ _NORM_EPSILON = 1e-6
 
 
 @configurable
-class Dinov2(Part):
+class Dinov2(Trunk):
     """Gives the layer-normed patch tokens of some layers, side by side, as one map.
 
     Args:
         pretrained: A hub model or a `.safetensors` file under `transformers`' names. None gives
             random weights.
         layers: The layers to read, from 1. Those after the last are never run.
-        grid: The (rows, columns) of 14 px patches in a crop.
     """
+
+    strides = (PATCH,)
 
     def __init__(
         self,
         pretrained: str | None = "facebook/dinov2-small",
         layers: Sequence[Count] = (6, 9),
-        grid: Sequence[Count] = (16, 12),
         width: Count = 384,
         heads: Count = 6,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.pretrained, self.layers, self.width = pretrained, tuple(layers), width
-        self.crop_size = tuple(PATCH * cells for cells in grid)
         self.patches = keras.layers.Conv2D(width, PATCH, PATCH, name="patches")
-        shape = 1 + grid[0] * grid[1], width
-        self.embeddings = self.add_weight(shape, "random_normal", name="embeddings")
-        """The class token, then each patch's position."""
         self.blocks = [
             PreNormLayer(width, heads, 4 * width, _NORM_EPSILON, name=f"layer{i}")
             for i in range(max(layers))
@@ -54,7 +50,13 @@ class Dinov2(Part):
         self.norm = layer_norm("norm", _NORM_EPSILON)
         self.trainable = False
 
-    def call(self, crops: tf.Tensor) -> tf.Tensor:
+    def build(self, shape: Any) -> None:  # type: ignore[override]
+        self._grid = shape[1] // PATCH, shape[2] // PATCH
+        tokens = 1 + self._grid[0] * self._grid[1]
+        self.embeddings = self.add_weight((tokens, self.width), "random_normal", name="embeddings")
+        """The class token, then each patch's position."""
+
+    def call(self, crops: tf.Tensor) -> list[tf.Tensor]:
         """[N, height, width, 3] from 0 to 255 gives [N, rows, columns, W * len(layers)]."""
         x = self.patches(normalise(crops))
         count, rows, columns, _ = shape_list(x)
@@ -64,7 +66,7 @@ class Dinov2(Part):
             x = block(x)
             if number in self.layers:
                 read.append(self.norm(x[:, 1:]))
-        return tf.reshape(tf.concat(read, -1), [count, rows, columns, self.width * len(read)])
+        return [tf.reshape(tf.concat(read, -1), [count, rows, columns, self.width * len(read)])]
 
     def load_pretrained(self) -> None:
         if self.pretrained is None:
@@ -99,7 +101,7 @@ class Dinov2(Part):
     def _resized(self, tensors: dict[str, NDArray]) -> NDArray:
         first, positions = np.split(tensors["embeddings.position_embeddings"][0], [1])
         side = round(len(positions) ** 0.5)
-        down, across = (_bicubic(side, pixels // PATCH) for pixels in self.crop_size)
+        down, across = (_bicubic(side, cells) for cells in self._grid)
         grid = np.einsum(
             "yi,xj,ijc->yxc", down, across, positions.reshape(side, side, -1), optimize=True
         )

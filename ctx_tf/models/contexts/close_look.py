@@ -1,0 +1,223 @@
+"""A close look at each person: section 4.1's predictor, strong enough to find items by itself.
+
+B images, P people, A add-on classes, I items, D detections.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from ctx_tf.models.contexts.close_look_head import MARKED, UNLABELLED, WORN, CloseLookHead, Look
+from ctx_tf.models.contexts.crop_views import from_crop, to_crop, true_views, windows_of
+from ctx_tf.models.contexts.joining import join
+from ctx_tf.models.contexts.people import distinct_people, first_pass_people
+from ctx_tf.models.contexts.predictor import Predictor
+from ctx_tf.models.contexts.verdicts import with_verdicts
+from ctx_tf.models.forward_pass import BASE_PARTS, BaseDetector, ForwardPass
+from ctx_tf.models.heads.selection import Selection
+from ctx_tf.models.proposals.detr import Detr
+from ctx_tf.models.trunks.base import Trunk
+from ctx_tf.ops import boxes as box_ops
+from ctx_tf.ops.crops import crop, map_in_chunks, on_valid, trim
+from ctx_tf.ops.matching import uniform
+from ctx_tf.ops.tensors import batch_gather, in_xla, shape_list
+from ctx_tf.settings import Count, NonNegative, Positive, Share, configurable
+from ctx_tf.structures.detections import Verdict
+from ctx_tf.structures.tensors import PaddedDetections, Tensors
+
+_SAME_PERSON_IOU = 0.5
+_PERSON_WEIGHT = 0.7
+"""The close look's share of a person's score. A second box, which it skips, keeps the rest."""
+
+
+@dataclass
+class _Frozen:
+    """Keeps these networks out of the weights that learn. `PersonContext` holds them."""
+
+    trunk: Trunk
+    detr: Detr | None
+
+
+@configurable
+class CloseLook(Predictor):
+    """Runs a frozen trunk on a crop of each person, and a small head on its map.
+
+    The head says for each item whether it is there, and where. Its boxes join the detector's, and
+    it gives the verdicts.
+
+    Args:
+        trunk: The frozen network for the crops. Its last map is read.
+        detr: Finds the people, if the owner is one of COCO's classes and the detector's trunk is
+            its own. Otherwise, and for those whom it misses, the first pass does.
+        grid: The (rows, columns) of cells in a crop.
+        max_people: The most people an image. Unless it is set, training raises it for crowded data.
+        person_threshold: Their least score.
+        trained_people: The most detected people an image, and as many true ones, to train on.
+        dropout: The share of the map's channels that a training step drops.
+        weight: Its share of a joined add-on's score.
+        temperature: Divides the logit of `p_lacks`. Training refines it on the calibration slice.
+        has_below: The verdict is `has` below this `p_lacks`, and `lacks` from `lacks_from`.
+        smallest_item: The verdict is `unsure` where the item would have fewer pixels a side.
+    """
+
+    part_names = ("add_ons", "person_trunk", "person_detector")
+
+    def __init__(
+        self,
+        trunk: Trunk,
+        detr: Detr | None = None,
+        grid: Sequence[Count] = (16, 12),
+        width: Count = 96,
+        max_people: Count = 100,
+        person_threshold: Share = 0.5,
+        trained_people: Count = 8,
+        dropout: Share = 0.15,
+        weight: Share = 0.5,
+        temperature: Positive = 1.5,
+        has_below: Share = 0.15,
+        lacks_from: Share = 0.5,
+        smallest_item: NonNegative = 7,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self._frozen, self.grid, self.width = _Frozen(trunk, detr), tuple(grid), width
+        self.people = Selection(max_people, person_threshold)
+        self.trained_people, self.dropout, self.weight = trained_people, dropout, weight
+        self.temperature, self.has_below, self.lacks_from = temperature, has_below, lacks_from
+        self.smallest_item = smallest_item
+
+    def attach(self, base: BaseDetector) -> None:
+        absences = [base.absence_classes.get(item) for item in base.items]
+        self.head = CloseLookHead(base.add_ons, base.items, absences, self.width, name="head")
+        detr, person = self._frozen.detr, replace(base, classes=(str(base.person),))
+        if detr is not None and detr.suits(person):
+            detr.attach(person)
+        else:
+            self._frozen.detr = None
+        # The trunk's output is needed as a spec before the loop that runs it.
+        sample = self._frozen.trunk(tf.zeros([1, *self._crop_size, 3]))[-1]
+        self._spec = tf.TensorSpec(sample.shape[1:], sample.dtype)
+
+    def parts(self) -> dict[str, keras.Layer]:
+        layers = zip(self.part_names, (self, self._frozen.trunk, self._frozen.detr), strict=True)
+        return {name: layer for name, layer in layers if layer is not None}
+
+    def state_steps(self, x: ForwardPass) -> None:
+        x.step("people", partial(self._people, x), [*BASE_PARTS, "person_detector"], cached=True)
+        x.step("people_crops", lambda: self._crops(x, x["people"]), ["person_trunk"], cached=True)
+        views = partial(true_views, x, self.trained_people)
+        x.step("true_crops", lambda: self._crops(x, views()), ["person_trunk"], cached=True)
+
+    def look(self, crops: Tensors, seeds: tf.Tensor | None = None) -> Look:
+        """The head's outputs as [B, P, ...], in units of each person's window."""
+        features, people = crops["features"], to_crop(crops["boxes"], windows_of(crops["boxes"]))
+        kept = tf.ones([shape_list(people)[0], features.shape[-1]])
+        if seeds is not None:
+            noise = uniform(seeds, [features.shape[-1]])
+            kept = tf.cast(noise >= self.dropout, tf.float32) / (1 - self.dropout)
+        kept = kept[:, None] + tf.zeros_like(people[..., :1])
+
+        def read(maps: tf.Tensor, boxes: tf.Tensor, kept: tf.Tensor) -> Look:
+            return self.head(maps * tf.cast(kept[:, None, None], maps.dtype), boxes)
+
+        return on_valid(read, crops["valid"], features, people, kept)
+
+    def expect(self, forward: ForwardPass) -> Tensors:
+        base, crops = forward.base, forward["people_crops"]
+        look, windows = self.look(crops), windows_of(crops["boxes"])
+        sharpened = tf.nn.softmax(2 * look.places)[..., None]
+        boxes = from_crop(tf.reduce_sum(sharpened * look.boxes, axis=-2), windows[:, :, None])
+        absent = {name: item for item, name in base.absence_classes.items()}
+        columns = [
+            4 * base.items.index(absent.get(name, name)) + (MARKED if name in absent else WORN)
+            for name in base.add_ons
+        ]
+        chances = tf.exp(tf.reshape(look.outcomes, [*shape_list(windows)[:2], 4 * len(base.items)]))
+        scores = forward["people"]["scores"] * tf.sigmoid(look.person_logit)
+        return {
+            "people": crops["boxes"],
+            "confidences": tf.where(
+                crops["valid"][..., None], tf.gather(chances, columns, axis=-1), 0.0
+            ),
+            "first": boxes,
+            "final": boxes,
+            "outcomes": look.outcomes,
+            "person_boxes": from_crop(look.person_box, windows),
+            "person_scores": tf.where(crops["valid"], scores, 0.0),
+        }
+
+    def refine(
+        self, forward: ForwardPass, expected: Tensors, found: PaddedDetections
+    ) -> PaddedDetections:
+        base, people = forward.base, expected["person_scores"][..., None]
+        boxes = tf.concat([expected["person_boxes"][:, :, None], expected["final"]], axis=2)
+        scores = tf.concat([people, people * expected["confidences"]], axis=2)
+        labels = tf.zeros_like(scores, tf.int32) + [
+            base.classes.index(name) for name in (base.person, *base.add_ons)
+        ]
+        # Another detector's people are already one to a box.
+        weights = {base.person: _PERSON_WEIGHT if forward.regions.logits is None else 0.0}
+        weights |= dict.fromkeys(base.add_ons, float(self.weight))
+        batch = shape_list(scores)[0]
+        return join(
+            found,
+            box_ops.clip(tf.reshape(boxes, [batch, -1, 4]), forward.image_size),
+            *(tf.reshape(x, [batch, -1]) for x in (scores, labels)),
+            tf.constant([weights.get(name, 0.0) for name in base.classes]),
+        )
+
+    def judge(
+        self, forward: ForwardPass, expected: Tensors, found: PaddedDetections
+    ) -> PaddedDetections:
+        base, outcomes = forward.base, expected["outcomes"]
+        is_marked = tf.constant([item in base.absence_classes for item in base.items])
+        worn = outcomes[..., WORN]
+        lacks = tf.where(is_marked, outcomes[..., MARKED], outcomes[..., UNLABELLED])
+        p_lacks = tf.sigmoid((lacks - worn) / self.temperature)
+        boxes = tf.gather(expected["final"], list(map(base.add_ons.index, base.items)), axis=2)
+        zoom = tf.minimum(tf.reduce_min(forward.original_size / forward.image_size, axis=-1), 1)
+        pixels = tf.sqrt(box_ops.area(boxes)) * tf.cast(zoom, tf.float32)[:, None, None]
+        visible = (tf.exp(worn) + tf.exp(lacks) >= 0.5) & (pixels >= self.smallest_item)
+
+        overlaps = box_ops.iou(found.boxes, expected["person_boxes"])
+        overlaps = tf.where(expected["person_scores"][:, None] > 0, overlaps, 0.0)
+        same = tf.argmax(overlaps, axis=-1)
+        is_seen = tf.reduce_max(overlaps, axis=-1, keepdims=True) >= _SAME_PERSON_IOU
+        # What cannot be seen is as likely to be missing as not.
+        p_lacks = tf.where(is_seen & batch_gather(visible, same), batch_gather(p_lacks, same), 0.5)
+        verdicts = tf.where(p_lacks < self.has_below, int(Verdict.HAS), int(Verdict.UNSURE))
+        verdicts = tf.where(p_lacks > self.lacks_from, int(Verdict.LACKS), verdicts)
+        verdicts = tf.where(p_lacks == 0.5, int(Verdict.UNSURE), verdicts)
+        return with_verdicts(found, base, p_lacks, verdicts)
+
+    @property
+    def _crop_size(self) -> list[int]:
+        return [cells * self._frozen.trunk.strides[-1] for cells in self.grid]
+
+    def _people(self, forward: ForwardPass) -> Tensors:
+        detr = self._frozen.detr
+        proposed = (
+            None if detr is None or forward.regions.logits is not None else detr.propose(forward)
+        )
+        own = first_pass_people(forward, self.people)
+        people = distinct_people(own, proposed, self.people.score_floor)
+        valid, boxes, scores = trim(people["valid"], people["boxes"], people["scores"])
+        return {"boxes": boxes, "scores": scores, "valid": valid}
+
+    def _crops(self, forward: ForwardPass, people: Tensors) -> Tensors:
+        """The people with their "features" [B, P, rows, columns, F] and their "frames"."""
+        images, windows = forward.image, windows_of(people["boxes"])
+        frames = people.get("frames", box_ops.whole(forward.image_size) + tf.zeros_like(windows))
+
+        def describe(indices: tf.Tensor) -> tf.Tensor:
+            places = (tf.gather_nd(x, indices) for x in (windows, frames))
+            maps = self._frozen.trunk(crop(images, indices[:, 0], *places, self._crop_size))[-1]  # type: ignore[call-arg]
+            return maps * tf.math.rsqrt(tf.reduce_mean(maps**2, -1, keepdims=True) + 1e-4)
+
+        features = map_in_chunks(describe, people["valid"], self._spec, 8 if in_xla() else 4)
+        views = {"boxes": people["boxes"], "valid": people["valid"], "frames": frames}
+        return views | {"features": tf.stop_gradient(features)}

@@ -1,0 +1,88 @@
+"""Cropping many boxes from a batch of images, and working on the real ones alone. N crops."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from ctx_tf.ops.images import MEAN
+from ctx_tf.ops.pooling import read_cells
+from ctx_tf.ops.tensors import in_xla, shape_list
+
+
+def crop(
+    images: tf.Tensor, which: tf.Tensor, windows: tf.Tensor, frames: tf.Tensor, size: Sequence[int]
+) -> tf.Tensor:
+    """Bilinear crops [N, *size, 3] of windows [N, 4] in the images that `which` [N] indexes.
+
+    What lies outside a crop's frame [N, 4] gets the mean colour.
+    """
+    _, height, width, _ = shape_list(images)
+
+    def taps(axis: int, count: int, length: Any) -> list[tuple[tf.Tensor, tf.Tensor]]:
+        low, high = windows[:, axis, None], windows[:, axis + 2, None]
+        centres = low + (high - low) * (tf.range(count, dtype=tf.float32) + 0.5) / count
+        inside = (centres >= frames[:, axis, None]) & (centres < frames[:, axis + 2, None])
+        below, kept = tf.floor(centres - 0.5), tf.cast(inside, tf.float32)
+        index, share = tf.cast(below, tf.int32), centres - 0.5 - below
+        pairs = (index, 1 - share), (index + 1, share)
+        return [(tf.clip_by_value(i, 0, length - 1), weight * kept) for i, weight in pairs]
+
+    stacked, total = tf.reshape(images, [1, -1, width, 3]), tf.constant(MEAN)
+    for rows, down in taps(1, size[0], height):
+        for columns, across in taps(0, size[1], width):
+            pixels = read_cells(stacked, (rows + which[:, None] * height)[None], columns[None])[0]
+            weights = down[:, :, None, None] * across[:, None, :, None]
+            total += (tf.cast(pixels, tf.float32) - MEAN) * weights
+    return total
+
+
+def map_in_chunks(
+    function: Callable[[tf.Tensor], tf.Tensor], valid: tf.Tensor, spec: tf.TensorSpec, chunk: int
+) -> tf.Tensor:
+    """[B, P, *spec.shape]: `function` of the indices [n, 2] that `valid` [B, P] marks, else zeros.
+
+    It takes a chunk at a time, so time follows the number of real rows and memory does not.
+    """
+    batch, rows = shape_list(valid)
+    flat = tf.cast(tf.reshape(valid, [-1]), tf.int32)
+    order = tf.pad(tf.math.top_k(flat, batch * rows).indices, [[0, chunk]])
+    count = tf.reduce_sum(flat)
+
+    def step(start: tf.Tensor, results: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        places = start + tf.range(chunk if in_xla() else tf.minimum(chunk, count - start))
+        chosen = tf.gather(order, places)
+        values = function(tf.stack([chosen // rows, chosen % rows], axis=1))
+        targets = tf.where(places < count, chosen, batch * rows)[:, None]
+        return start + chunk, tf.tensor_scatter_nd_update(results, targets, values)
+
+    zeros = tf.zeros([batch * rows + 1, *spec.shape], spec.dtype)  # The last row takes the surplus.
+    _, results = tf.while_loop(
+        lambda start, _: start < count, step, (0, zeros), parallel_iterations=1
+    )
+    return tf.reshape(results[:-1], [batch, rows, *spec.shape])
+
+
+def on_valid(function: Callable[..., Any], valid: tf.Tensor, *inputs: tf.Tensor) -> Any:
+    """`function` of inputs [B, P, ...] as rows [n, ...]. A plain graph skips the padding.
+
+    Unlike `map_in_chunks` it has a gradient. What it gives for padding means nothing.
+    """
+    shape = shape_list(valid)
+    rows = [tf.reshape(x, [shape[0] * shape[1], *x.shape[2:]]) for x in inputs]
+    if in_xla():
+        outputs = function(*rows)
+    else:
+        real = tf.concat([[True], tf.reshape(valid, [-1])[1:]], axis=0)
+        outputs = function(*(tf.gather(x, tf.where(real)[:, 0]) for x in rows))
+        places = tf.cumsum(tf.cast(real, tf.int32)) - 1
+        outputs = tf.nest.map_structure(lambda x: tf.gather(x, places), outputs)
+    return tf.nest.map_structure(lambda x: tf.reshape(x, [*shape, *x.shape[1:]]), outputs)
+
+
+def trim(valid: tf.Tensor, *values: tf.Tensor) -> list[tf.Tensor]:
+    """Cuts [B, P, ...] whose real rows come first to the longest image's, where shapes may vary."""
+    if in_xla():
+        return [valid, *values]
+    rows = tf.maximum(tf.reduce_max(tf.reduce_sum(tf.cast(valid, tf.int32), axis=1)), 1)
+    return [x[:, :rows] for x in (valid, *values)]
