@@ -34,8 +34,8 @@ def run(predict):
         Path("photos", example.file_name).write_bytes(example.source.read_bytes())
 
     def run(rows, *flags):
-        Path("theirs.json").write_text(json.dumps(rows))
-        failed = predict("--results=theirs.json", f"--images=photos/{FIELD.file_name}", *flags)
+        Path("results.json").write_text(json.dumps(rows))
+        failed = predict("--results=results.json", f"--images=photos/{FIELD.file_name}", *flags)
         return None if failed else json.loads(Path("out/detections.json").read_text())
 
     return run
@@ -50,20 +50,19 @@ def test_every_row_comes_back_with_its_own_box_and_ids(run, predictor, capsys):
     ours = run([*rows, *true_rows(EXAMPLES[0], file_name="other.png")])
     assert "1 image(s) that were not asked for" in capsys.readouterr().err
     scores = [row["score"] for row in ours]
-    assert scores == sorted(scores, reverse=True) and np.isfinite(scores).all()
-    [found] = predictor.predict([f"photos/{FIELD.file_name}"], 0, results="theirs.json")
+    assert scores == [row["score"] for row in rows]
+    [found] = predictor.predict([f"photos/{FIELD.file_name}"], 0, results="results.json")
     assert found.scores.tolist() == scores
 
-    ours.sort(key=lambda row: row["mine"])
     for old, new in zip(rows, ours, strict=True):
-        assert {**new, **old, "score": new["score"]} == new
+        assert {**new, **old} == new
     assert (ours[-1]["score"], ours[-1]["attached_to"]) == (0.123, None)
     bat = FIELD.labels.tolist().index(CLASSES.index("bat"))
     [owner] = [row for row in ours if row["id"] == ours[bat]["attached_to"]]
     assert owner["bbox"] == rows[FIELD.owners[bat]]["bbox"]
 
 
-def test_scores_are_the_models_correction_of_theirs(predictor):
+def test_scores_are_the_models_correction(predictor):
     pixels, scores = read_image(FIELD.source), np.linspace(0.2, 0.9, len(FIELD.labels))
     record = {"boxes": FIELD.boxes, "scores": scores, "names": [CLASSES[k] for k in FIELD.labels]}
     found, none = predictor.predict(
@@ -71,8 +70,12 @@ def test_scores_are_the_models_correction_of_theirs(predictor):
     )
     logits = np.full((len(scores), 1 + len(CLASSES)), -1e4, np.float32)
     logits[:, 0], logits[range(len(scores)), FIELD.labels + 1] = np.log1p(-scores), np.log(scores)
-    theirs = {"boxes": FIELD.boxes.astype("f4"), "valid": scores > 0, "logits": logits}
-    inputs = {"image": pixels, "image_size": np.int32([192, 256]), "proposals": Proposals(**theirs)}
+    external = {"boxes": FIELD.boxes.astype("f4"), "valid": scores > 0, "logits": logits}
+    inputs = {
+        "image": pixels,
+        "image_size": np.int32([192, 256]),
+        "proposals": Proposals(**external),
+    }
     inputs = tf.nest.map_structure(lambda x: tf.constant(x[None]), inputs)
     expected = 1 - tf.nn.softmax(predictor.detector.forward(inputs).head_outputs.logits)[0, :, 0]
     np.testing.assert_allclose(found.scores, expected, atol=1e-5)
@@ -80,6 +83,7 @@ def test_scores_are_the_models_correction_of_theirs(predictor):
     assert found.category_ids == (FIELD.labels + 1).tolist()
     assert np.abs(expected - scores).max() > 1e-3
     assert len(none) == 0
+    assert found.to_supervision().data["attached_to"].tolist() == found.attached_to.tolist()
     assert len(predictor.predict([pixels], 0, results=[found])[0]) == len(found)
 
 
@@ -111,7 +115,7 @@ def test_their_annotation_file_explains_their_ids(run, capsys):
 def test_rows_that_cannot_be_used_are_refused(run, capsys, change, count, message):
     assert run([true_rows(FIELD, file_name=FIELD.file_name, **change)[0]] * count) is None
     assert message in capsys.readouterr().err
-    assert not Path("out").exists()
+    assert not list(Path().glob("out/*"))
 
 
 def test_their_file_is_never_overwritten(run, capsys):
@@ -123,7 +127,7 @@ def test_their_file_is_never_overwritten(run, capsys):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"results": "theirs.json"}, "pass their paths"),
+        ({"results": "results.json"}, "pass their paths"),
         ({"results": []}, "1 images, but boxes for 0"),
         ({"results": [{"boxes": [[0, 0, 9, 9]], "scores": [0.5]}]}, "N names"),
         ({"results": [{"boxes": [[9, 9, 5, 5]], "scores": [1], "names": ["bat"]}]}, "x1, y1"),
