@@ -6,24 +6,15 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from ctx_tf.training.batches import Feed
-from ctx_tf.training.config import parse_config
-
-from ctx_tf.data.canvas import Canvases
+import ctx_tf
 from ctx_tf.data.readers import read_dataset
+from ctx_tf.data.scored_images import training_record
 from ctx_tf.data.splits import hold_out
-from ctx_tf.evaluation.threshold import operating_threshold
-from ctx_tf.hardware import choose_hardware
-from ctx_tf.inference.predictor import load_for_inference
 from ctx_tf.models import storage
-from ctx_tf.models.proposals.detr import Detr
-from ctx_tf.models.trunks.resnet import ResNet
-from ctx_tf.training.cache import FeatureCache
-from ctx_tf.training.frozen_steps import FrozenPieces
-from ctx_tf.training.trainer import CALIBRATION_SEED, CALIBRATION_SHARE, train
-from ctx_tf.training.validation import detect
+from ctx_tf.training.calibration import calibrate
+from ctx_tf.training.trainer import CALIBRATION_SEED, CALIBRATION_SHARE
+from ctx_tf.training.validation import Validator
 
-HUB_MODEL = "facebook/detr-resnet-50@1d5f47bd3bdd2c4bbfa585418ffe6da5028b4c0b"
 HUB_PARTS = "trunk", "proposer"
 CANVASES = (800, 1088), (1088, 800), (800, 1216), (1216, 800), (800, 1344), (1344, 800)
 """DETR's own size. The heads are trained on the default canvases, which are far smaller."""
@@ -48,25 +39,15 @@ def main() -> None:
     dataset = read_dataset(str(args.data))
     unseen = tuple(example for example in dataset.splits["train"] if example.id not in seen)
     dataset = replace(dataset, splits={"train": unseen, "val": dataset.splits["val"][:WATCHED]})
-    parse_config(["gin/detr.gin", *args.gin_file], args.gin_params)
-    model = train(dataset, args.model_dir, args.init_from).model
-
-    trunk, proposer = model.detector.trunk, model.detector.proposer
-    assert isinstance(trunk, ResNet)
-    assert isinstance(proposer, Detr)
-    trunk.pretrained = proposer.pretrained = HUB_MODEL
-    model.detector.canvases = CANVASES
-    model.run["init_from"] = None
-    args.output_dir.mkdir(parents=True, exist_ok=True)
-    storage.save_model(model, args.output_dir, HUB_PARTS)
-
-    model = load_for_inference(args.output_dir)
+    files = ["gin/detr.gin", *args.gin_file]
+    model = ctx_tf.train(dataset, files, args.gin_params, args.model_dir, init_from=args.init_from)
+    model.detector.configure(canvases=CANVASES)
     calibration = hold_out(unseen, CALIBRATION_SHARE, CALIBRATION_SEED)[1]
-    feed = Feed(calibration, Canvases(CANVASES), choose_hardware())
-    pieces = FrozenPieces(model.detector, model.detector.detection_reads(), (), FeatureCache())
-    found = detect(model, feed, pieces, "Calibrating")
-    model.threshold = operating_threshold(model.categories, calibration, found)
-    storage.save_model(model, args.output_dir, HUB_PARTS)
+    calibrate(Validator(model.trained, model.hardware), calibration)
+    # Users' copies of these photos may be compressed otherwise, so their names are recorded too.
+    run = model.trained.run
+    run |= {"init_from": None, **training_record(unseen, run, by_coco_name=True)}
+    storage.save_model(model.trained, args.output_dir, HUB_PARTS)
 
 
 if __name__ == "__main__":

@@ -84,6 +84,27 @@ def alarm_counts(
     return counts
 
 
+def labelled_chances(
+    categories: Sequence[Category],
+    examples: Sequence[Example],
+    detections: Sequence[Detections],
+    roles: Roles,
+) -> tuple[NDArray[np.floating], NDArray[np.bool_]]:
+    """`p_lacks` for each item and detected person whom the labels settle, and the truth."""
+    examples = [attach(example, categories, roles) for example in examples]
+    people = _people(categories, examples, detections, roles)
+    pairs = [
+        (chances[d], lacks[who])
+        for example, found, own in zip(examples, detections, people, strict=True)
+        for item, chances in found.p_lacks.items()
+        for lacks in [_truth(example, categories, roles, item, roles.absence_classes.get(item))]
+        for d, who in own.items()
+        if who in lacks
+    ]
+    chances, truth = np.reshape(pairs, (-1, 2)).T
+    return chances, truth > 0
+
+
 def _absence_classes(categories: Sequence[Category], roles: Roles) -> dict[str, str]:
     """The labels say who lacks an item, whether or not the model knows their class for it."""
     return {**absence_pairs([category.name for category in categories]), **roles.absence_classes}

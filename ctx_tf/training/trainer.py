@@ -19,7 +19,6 @@ from ctx_tf.data.scored_images import training_record
 from ctx_tf.data.splits import hold_out, with_validation
 from ctx_tf.errors import UserError
 from ctx_tf.evaluation import outputs
-from ctx_tf.evaluation.threshold import operating_threshold, too_few_to_calibrate
 from ctx_tf.files import OutputFolder
 from ctx_tf.hardware import Hardware, choose_hardware, explained_failures
 from ctx_tf.inference.result import jpeg
@@ -31,6 +30,7 @@ from ctx_tf.models.weights_file import read_arrays
 from ctx_tf.reporting.drawing import contact_sheet, draw_detections
 from ctx_tf.settings import Natural, Share
 from ctx_tf.training.cache import FeatureCache
+from ctx_tf.training.calibration import calibrate
 from ctx_tf.training.limits import raise_limits
 from ctx_tf.training.loop import Loop
 from ctx_tf.training.plan import Planned, describe_data, describe_stage, plan_stages
@@ -218,13 +218,7 @@ def _finish(
 ) -> dict[str, Any] | None:
     """Sets the operating threshold, then scores and draws the validation images."""
     model, validator = loop.model, Validator(loop.model, loop.hardware, loop.cache)
-    images = "calibration"
-    if too_few_to_calibrate(calibration):
-        calibration = [*calibration, *loop.views.examples[:_MOST_WATCHED]]
-        images = "training and calibration"
-    found = validator.detect(calibration, "Calibrating")
-    threshold = operating_threshold(model.categories, calibration, found, images)
-    model.detector.configure(threshold=threshold)
+    calibrate(validator, calibration, loop.views.examples[:_MOST_WATCHED])
     loop.run_dir.save_model(model)
     found, metrics = validator.assess(model.categories, val)
     if not loop.hardware.is_chief:
@@ -234,7 +228,7 @@ def _finish(
     required = model.roles.required_items if model.roles and model.detector.items else ()
     for example, detections in zip(val[:_DRAWN], found, strict=False):
         pixels = read_image(example.source)
-        drawn.append(draw_detections(pixels, detections.above(threshold), required))
+        drawn.append(draw_detections(pixels, detections.above(model.detector.threshold), required))
         if keep_images:
             folder.write(f"scenes/{example.file_name}", example.source.read_bytes())
     folder.write("samples.jpg", jpeg(contact_sheet(drawn)))

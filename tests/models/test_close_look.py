@@ -155,6 +155,7 @@ def test_the_head_learns_where_a_persons_item_is():
 
 @pytest.mark.slow
 def test_xla_and_a_keras_file_give_the_same_verdicts_whatever_the_batch(detector, tmp_path):
+    detector.first_pass.scores.bias.assign([0, 0, 2, 0, 0])  # People, among the best boxes.
     detector.save(tmp_path / "m.keras")
     loaded = keras.saving.load_model(tmp_path / "m.keras")
     plain = run(detector, noise_inputs(), xla=False)
