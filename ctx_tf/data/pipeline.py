@@ -19,7 +19,8 @@ _MOST_REPEATS = 4
 _PIXELS_AHEAD = 64_000_000
 
 Batch = list[View]
-Item, Loaded = TypeVar("Item"), TypeVar("Loaded")
+Item = TypeVar("Item")
+Loaded = TypeVar("Loaded")
 
 
 def training_batches(

@@ -35,7 +35,7 @@ class Configured:
 
     def settings(self) -> dict[str, Any]:
         """The constructor's arguments by name."""
-        config, parameters = {}, self._arguments.signature.parameters
+        config, parameters = dict[str, Any](), self._arguments.signature.parameters
         for name, value in list(self._arguments.arguments.items())[1:]:
             if parameters[name].kind is inspect.Parameter.VAR_KEYWORD:
                 config |= value

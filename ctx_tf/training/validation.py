@@ -90,7 +90,7 @@ class Validator:
         by_name = {old.name: new for old, new in zip(self.model.categories, ours, strict=True)}
         items = [names.get(by_name[item].id, item) for item in detector.items]
         found = [unpad(result["detections"], ours, items) for result in results]
-        limits = {
+        limits: dict[str, Any] = {
             "threshold": detector.threshold,
             "max_detections": detector.selection.max_detections,
         }

@@ -166,7 +166,8 @@ class CloseLook(Predictor):
         return join(
             found,
             box_ops.clip(tf.reshape(boxes, [batch, -1, 4]), forward.image_size),
-            *(tf.reshape(x, [batch, -1]) for x in (scores, labels)),
+            tf.reshape(scores, [batch, -1]),
+            tf.reshape(labels, [batch, -1]),
             tf.constant([weights.get(name, 0.0) for name in base.classes]),
         )
 
