@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import gin
-import keras
 import numpy as np
 import tensorflow as tf
 from PIL import Image
 
+import ctx_tf
 from ctx_tf.benchmark.worker import LABELS_FILE, Case, seeded_boxes
+from ctx_tf.config import gin_config
 from ctx_tf.data.attachments import Roles
 from ctx_tf.data.canvas import Canvases
 from ctx_tf.data.coco_writer import to_coco
@@ -26,11 +27,12 @@ from ctx_tf.data.images import find_images, image_size, read_image
 from ctx_tf.data.readers import read_dataset
 from ctx_tf.data.splits import select_split
 from ctx_tf.errors import UserError
-from ctx_tf.export.saved_model import export
-from ctx_tf.inference.predictor import load_for_inference
-from ctx_tf.models.detector import Detector
-from ctx_tf.models.storage import Model, read_model, save_model
-from ctx_tf.training.config import parse_config
+from ctx_tf.files import local_path
+from ctx_tf.hardware import Hardware, choose_hardware
+from ctx_tf.layers.base import building
+from ctx_tf.models import Detector
+from ctx_tf.models.storage import TrainedDetector, read_model, save_model
+from ctx_tf.training import Stage
 
 DEFAULT_CONFIG, SAME_SIZE_CONFIG = "gin/full.gin", "gin/coco_r50_fpn.gin"
 
@@ -50,21 +52,24 @@ def prepare(
     images: str | None,
 ) -> Case:
     root = Path(workspace)
-    parse_config([DEFAULT_CONFIG], gin_params)
+
+    def save(name: str, classes: int) -> None:
+        with gin_config([DEFAULT_CONFIG], gin_params):
+            save_model(_untrained(classes), root / name)
+
     if model_dir:
-        (root / "default").symlink_to(Path(model_dir).resolve())
-        categories = tuple(Category(**c) for c in read_model(Path(model_dir))[1]["categories"])
+        (root / "default").symlink_to(local_path(model_dir).resolve())
+        categories = tuple(Category(**c) for c in read_model(root / "default")[1]["categories"])
     else:
         categories = _categories(_CLASSES)
         if {"default", "export"} & set(names):
-            save_model(untrained(), root / "default")
+            save("default", _CLASSES)
     labelled_as, photos = _photos(data, images, categories, max(count, _DISTINCT))
     for name in names:
         if name == "export":
-            export(load_for_inference(root / "default"), root / name)
+            ctx_tf.load(root / "default").export(root / name)
         elif name.endswith("-classes"):
-            classes = int(name.partition("-")[0])
-            save_model(untrained(classes), root / name)
+            save(name, int(name.partition("-")[0]))
         elif name == "photos":
             _write(root / name, labelled_as, photos, count)
         elif name != "default":
@@ -74,28 +79,28 @@ def prepare(
     return Case(lambda _: None, warm_ups=0)
 
 
-def untrained(classes: int = _CLASSES) -> Model:
+def _untrained(classes: int, dtype_policy: str = "float32") -> TrainedDetector:
     """The detector of the config in force, with random weights."""
-    keras.utils.set_random_seed(0)
     categories = _categories(classes)
     names = [category.name for category in categories]
     roles = Roles(names[0], tuple(names[1 : 1 + _MOST_ADD_ONS]))
-    detector = gin.get_bindings("train")["detector"](
-        names, person=roles.person, add_ons=roles.add_ons
-    )
-    detector.make_weights()
-    run: dict[str, Any] = {
-        "finished": ["untrained"],
-        "parts": {"untrained": []},
-        "train_split": None,
-    }
-    return Model(detector, categories, roles, run=run)
+    with building(dtype_policy):
+        make = gin.get_bindings("train")["detector"]
+        detector = make(names, person=roles.person, add_ons=roles.add_ons)
+        detector.build()
+    run = {"finished": ["untrained"], "parts": {"untrained": []}}
+    return TrainedDetector(detector, categories, roles, run)
 
 
-def configure_same_size(size: Sequence[int], gin_params: Sequence[str], gpu: bool) -> None:
-    """Puts in force the config that matches torchvision's model, with one canvas."""
+def same_size(
+    size: Sequence[int], batch: int, gpu: bool, bfloat16: bool, gin_params: Sequence[str]
+) -> tuple[Detector, Stage, Hardware]:
+    """The model that matches torchvision's, with one canvas, and its base stage."""
     check_device(gpu)
-    parse_config([SAME_SIZE_CONFIG], [f"Detector.canvases = [{tuple(size)}]", *gin_params])
+    with gin_config([SAME_SIZE_CONFIG], [f"Detector.canvases = [{tuple(size)}]", *gin_params]):
+        hardware = choose_hardware(training=False, mixed_precision=bfloat16, batch_size=batch)
+        detector = _untrained(_CLASSES, hardware.dtype_policy).detector
+        return detector, gin.get_bindings("train")["stages"][0], hardware
 
 
 def check_device(gpu: bool) -> None:

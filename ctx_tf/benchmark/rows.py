@@ -9,7 +9,7 @@ from typing import Any
 
 from ctx_tf.errors import UserError
 
-_CPU_SIZE, _GPU_SIZE = [480, 640], [800, 1344]
+_CPU_SIZE, GPU_SIZE = [480, 640], [800, 1344]
 _PEER_SIZES = {"same": (_CPU_SIZE, "480x640"), "default": (None, "its default 800 px")}
 
 
@@ -86,7 +86,7 @@ def _same_size(
     name: str, case: str, batch: int, target: float | None, gin_params: Sequence[str]
 ) -> Row:
     gpu, trains = name.startswith("gpu"), case == "step"
-    size = _GPU_SIZE if gpu else _CPU_SIZE
+    size = GPU_SIZE if gpu else _CPU_SIZE
     images, turns = "{}x{}".format(*size), 30 if gpu else 5 if trains else 12
     options = {"images": images, "size": size, "batch": batch, "gpu": gpu, "bfloat16": gpu}
     ours = Side(case, {**options, "gin_params": gin_params}, turns)
@@ -136,13 +136,12 @@ def _own_costs() -> Iterator[Row]:
     title = "Person Context with 10 people against the control"
     yield Row("cpu/contexts/person", title, person, control, 0.15, Kind.OVERHEAD)
 
-    # `evaluate` and the pipeline change their process's allocator, as training does.
-    alone = Side("model_alone", inputs, 3, process="predict")
+    alone = Side("model_alone", inputs, 3, process="commands")
     for name in "predict", "evaluate":
-        title = f"`{name}` after start-up against the model's own time, an image"
-        command = Side(name, inputs, 3, process=name)
+        title = f"`{name}` on a loaded model against the model's own time, an image"
+        command = Side(name, inputs, 3, process="commands")
         yield Row(f"cpu/commands/{name}", title, command, alone, 0.15, Kind.OVERHEAD)
-    pipeline = Side("pipeline", inputs, 3, process="evaluate")
+    pipeline = Side("pipeline", inputs, 3, process="commands")
     title = "Input pipeline, a core"
     yield Row("cpu/commands/pipeline", title, pipeline, None, 150, Kind.RATE, as_rate=True)
 

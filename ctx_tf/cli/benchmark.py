@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from ctx_tf.cli import _flags
 from ctx_tf.errors import UserError
+from ctx_tf.files import OutputFolder, local_path
 
 if TYPE_CHECKING:
     from ctx_tf.benchmark.rows import Row
@@ -33,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model_dir", help="a trained gin/full.gin (default: random weights)")
     parser.add_argument("--data", help="a dataset, for real photos and the training run")
     parser.add_argument("--images", help="a folder of photos, or that of --data's images")
-    parser.add_argument("--output_dir", type=Path, help="default: runs/benchmark/<time>")
+    parser.add_argument("--output_dir", help="default: runs/benchmark/<time>")
     parser.add_argument(
         "--folder_images", type=_flags.count, default=32, help="images a folder (default: 32)"
     )
@@ -59,19 +60,20 @@ def run(args: argparse.Namespace) -> None:
         raise UserError("The rows of training/run need --data.")
     if args.folder_images < _FEWEST_IMAGES:
         raise UserError(f"--folder_images must be at least {_FEWEST_IMAGES}, the largest batch.")
-    output_dir = args.output_dir or Path("runs", "benchmark", time.strftime("%Y%m%d-%H%M%S"))
-    output_dir.mkdir(parents=True, exist_ok=True)
+    usual = Path("runs", "benchmark", time.strftime("%Y%m%d-%H%M%S"))
+    output = OutputFolder(args.output_dir or usual, "benchmark", ["benchmark.json", "benchmark.md"])
+    output.path.mkdir(parents=True, exist_ok=True)
     with (
-        tempfile.TemporaryDirectory(prefix="work-", dir=output_dir.resolve()) as workspace,
-        (output_dir / "benchmark.log").open("a") as log,
+        tempfile.TemporaryDirectory(prefix="work-", dir=output.path.resolve()) as workspace,
+        (output.path / "benchmark.log").open("a") as log,
     ):
-        peer = args.peer_python and [args.peer_python, str(PEER_SCRIPT)]
+        peer = args.peer_python and [str(local_path(args.peer_python)), str(PEER_SCRIPT)]
         runner, rows = Runner(Path(workspace), log, peer, args.turns), chosen(workspace)
         if peer:
             _check_peer(runner)
         inputs = {name: getattr(args, name) for name in ("model_dir", "data", "images")}
         runner.prepare(rows, count=args.folder_images, gin_params=args.gin_params, **inputs)
-        _measure(args, runner, rows, output_dir)
+        _measure(args, runner, rows, output)
 
 
 def _check_peer(runner: "Runner") -> None:
@@ -83,11 +85,10 @@ def _check_peer(runner: "Runner") -> None:
 
 
 def _measure(
-    args: argparse.Namespace, runner: "Runner", rows: Sequence["Row"], output_dir: Path
+    args: argparse.Namespace, runner: "Runner", rows: Sequence["Row"], output: OutputFolder
 ) -> None:
     """Writes the files again after each set of rows, so that stopping early loses little."""
     from ctx_tf.benchmark import report
-    from ctx_tf.files import write_atomically
 
     settings = {name: value for name in _SETTINGS if (value := getattr(args, name))}
     done, errors = [], list[str]()
@@ -98,10 +99,10 @@ def _measure(
         errors += [f"{name}: {side.error}" for side in results.values() if side.error]
         about = {**report.machine(), **runner.versions, **settings}
         content = json.dumps({"about": about, "rows": [found for _, found in done]}, indent=1)
-        write_atomically(output_dir / "benchmark.json", content.encode())
-        write_atomically(output_dir / "benchmark.md", report.markdown(done, about).encode())
+        output.write("benchmark.json", content)
+        output.write("benchmark.md", report.markdown(done, about))
     print(report.markdown(done, about))
-    print(f"Written to {output_dir}")
+    print(f"Written to {output.path}")
     if errors:
         failures = "\n".join(dict.fromkeys(errors))
         raise UserError(f"Some rows failed. Details are in {runner.log.name}.\n{failures}")

@@ -60,11 +60,11 @@ class Stepper:
                 self.state |= {
                     f"optimizer{index}/{i}": v for i, v in enumerate(optimizer.variables)
                 }
-        self._local = tf.function(self._gradients, jit_compile=hardware.xla, autograph=False)
+        self._local = tf.function(self.gradients, jit_compile=hardware.xla, autograph=False)
         self._global = tf.function(self._summed, autograph=False)
         # Fusing the update pays on one device. Several replicas' updates cannot be one program.
         fused = hardware.strategy is tf.distribute.get_strategy()
-        self._apply = tf.function(self._update, jit_compile=fused, autograph=False)
+        self._apply = tf.function(self.update, jit_compile=fused, autograph=False)
 
     def step(self, iterator: Iterator[Any], wants_to_stop: bool) -> tuple[dict[str, float], bool]:
         """Returns the loss terms, and whether any worker wants to stop."""
@@ -90,7 +90,7 @@ class Stepper:
         terms = (objective(self._detector, forward) for objective in self._objectives)
         return {name: value for each in terms for name, value in each.items()}
 
-    def _gradients(self, batch: Inputs) -> tuple[list[list[tf.Tensor]], Tensors]:
+    def gradients(self, batch: Inputs) -> tuple[list[list[tf.Tensor]], Tensors]:
         variables = [[weight.value for weight in group] for group in self._groups]
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(variables)
@@ -111,7 +111,7 @@ class Stepper:
 
         return self._hardware.strategy.run(on_replica, [next(iterator), vote])
 
-    def _update(self, gradients: Any) -> None:
+    def update(self, gradients: Any) -> None:
         def on_replica(gradients: list[list[tf.Tensor]]) -> None:
             flat, _ = tf.clip_by_global_norm(
                 tf.nest.flatten(gradients), self._schedule.stage.clip_norm

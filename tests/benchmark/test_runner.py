@@ -93,7 +93,7 @@ def test_the_command_prints_and_saves_our_side_with_or_without_a_peer(
     assert f"| Work (`cpu/a`) | 100.0 ms | {cells} |" in capsys.readouterr().out
     assert saved["rows"][0]["met"] is (True if has_peer else None)
     assert ("peer" in saved["about"]) == has_peer
-    names = {path.name for path in (tmp_path / "out").iterdir()}
+    names = {path.name for path in (tmp_path / "out").glob("[!.]*")}
     assert names == {"benchmark.json", "benchmark.log", "benchmark.md"}
 
 
