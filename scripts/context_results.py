@@ -1,5 +1,6 @@
 """Trains every form of context on one base detector, and tabulates each against the control.
 
+Person Context has the pooled predictor, so that no form has a second pretrained network.
 Finished runs are kept, so the same command resumes.
 """
 
@@ -10,9 +11,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from ctx_tf.training.config import parse_config
 from numpy.typing import NDArray
 
+import ctx_tf
 from ctx_tf.data.dataset import Dataset
 from ctx_tf.data.readers import read_dataset
 from ctx_tf.evaluation.coco import match
@@ -20,7 +21,6 @@ from ctx_tf.evaluation.outputs import METRICS, percent
 from ctx_tf.evaluation.precision import weighted_average_precision
 from ctx_tf.evaluation.runs import read_runs
 from ctx_tf.evaluation.statistics import difference, mean_defined, resample
-from ctx_tf.training.trainer import train
 
 SHARED_STAGES = "train.stages = [@base/Stage(), @add_ons/Stage()]"
 SEEDED_STAGES = "train.stages = [@prior/Stage(), @mil/Stage(), @context/Stage(), {}]"
@@ -38,13 +38,14 @@ class Form(NamedTuple):
     every_seed: bool = True
 
 
-LSC = "gin/lsc.gin"
+LSC, POOLED = "gin/lsc.gin", "gin/pooled.gin"
+PERSON = "gin/person.gin", POOLED
 SAME_BASE = "BoxCoder.per_class = False", "DetectionLoss.knee = 0.2"
 FORMS = {
     "control": Form("Control", [LSC, "gin/control.gin"]),
-    "full": Form("Both contexts", ["gin/full.gin"]),
+    "full": Form("Both contexts", ["gin/full.gin", POOLED]),
     "lsc": Form("Local Scene Context", [LSC], start="full"),
-    "person": Form("Person Context", ["gin/person.gin"], every_seed=False),
+    "person": Form("Person Context", PERSON, every_seed=False),
     "global": Form("Global context", [LSC, "gin/global.gin"], start="lsc"),
     "coarse": Form("Coarse", [LSC, "gin/paper/coarse.gin"], (), "lsc", False),
     "linear": Form("Linear", [LSC, "gin/paper/linear.gin"], (), "lsc", False),
@@ -59,11 +60,11 @@ def train_forms(dataset: Dataset, args: argparse.Namespace) -> dict[str, list[Pa
     def run(name: str, files: Sequence[str], bindings: Sequence[str], start: Path | None) -> Path:
         folder = args.runs_dir / name
         if not (folder / METRICS).exists():
-            parse_config(files, [*bindings, "Loop.validations = 0", *args.gin_params])
-            train(dataset, folder, start)
+            bindings = [*bindings, "Loop.validations = 0", *args.gin_params]
+            ctx_tf.train(dataset, files, bindings, folder, init_from=start)
         return folder
 
-    shared = run("shared", ["gin/person.gin"], [SHARED_STAGES], args.init_from)
+    shared = run("shared", PERSON, [SHARED_STAGES], args.init_from)
     folders: dict[str, list[Path]] = {name: [] for name in FORMS if name in args.forms}
     for seed in range(args.seeds):
         for name, own in folders.items():
