@@ -88,9 +88,9 @@ class Runner:
                 start = context.replica_id_in_sync_group * share
                 return tf.nest.map_structure(lambda x: x[start : start + share], batch)
 
-            results = strategy.run(
-                local, [strategy.experimental_distribute_values_from_function(own)]
-            )
+            # Given a tf.function itself, `run` would hold the whole batch to its signature.
+            parts = strategy.experimental_distribute_values_from_function(own)
+            results = strategy.run(lambda part: local(part), [parts])
             return tf.nest.map_structure(gather, results)
 
         def gather(value: Any) -> tf.Tensor | None:
