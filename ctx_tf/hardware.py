@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import re
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from ctx_tf.settings import Count
 logger = logging.getLogger(__name__)
 
 _BFLOAT16_FROM = (8, 0)
+_OUT_OF_MEMORY = re.compile(r"(Out of memory|OOM when|Dst tensor is not initialized).{0,200}")
+"""Tuning a convolution and copying to a full card fail as unknown and internal errors."""
 
 
 @dataclass(frozen=True)
@@ -117,17 +120,20 @@ def explained_failures(setting: str) -> Iterator[None]:
     """Turns TensorFlow's errors about the machines into messages. `setting` is a batch size."""
     try:
         yield
-    except tf.errors.ResourceExhaustedError as error:
-        raise UserError(
-            f"Out of memory or disk space. Nothing saved is lost. A lower {setting} takes less"
-            f" memory.\n{error.message.strip().splitlines()[0][:200]}"
-        ) from error
     except (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError) as error:
         if not os.environ.get("TF_CONFIG"):
             raise
         raise UserError("Lost contact with another worker. Restart all to resume.") from error
+    except tf.errors.OpError as error:
+        cause = _OUT_OF_MEMORY.search(error.message)
+        if not cause and not isinstance(error, tf.errors.ResourceExhaustedError):
+            raise
+        raise UserError(
+            f"Out of memory or disk space. Nothing saved is lost. A lower {setting} takes less"
+            f" memory.\n{cause[0] if cause else error.message.strip()[-200:]}"
+        ) from error
 
 
-def has_unused_card(devices: Path = Path("/dev")) -> bool:
-    """Whether the NVIDIA driver shows a card."""
-    return any(devices.glob("nvidia[0-9]*"))
+def has_unused_card(root: Path = Path("/")) -> bool:
+    """Whether the NVIDIA driver shows a card, on Linux or in WSL2."""
+    return any(root.glob("dev/nvidia[0-9]*")) or any(root.glob("usr/lib/wsl/lib/libcuda.so*"))
