@@ -14,9 +14,10 @@ from ctx_tf import cuda
 if TYPE_CHECKING:
     from ctx_tf.api import Model, load, train
     from ctx_tf.evaluation.results import evaluate_results
+    from ctx_tf.inference.linking import link
     from ctx_tf.inference.result import Result
 
-__all__ = ["Model", "Result", "evaluate_results", "load", "train"]
+__all__ = ["Model", "Result", "evaluate_results", "link", "load", "train"]
 
 cuda.load_libraries()
 
@@ -25,7 +26,10 @@ def __getattr__(name: str) -> Any:
     """TensorFlow is imported only once a model is needed."""
     if name not in __all__:
         raise AttributeError(f"module 'ctx_tf' has no attribute {name!r}")
-    module = {"Result": "inference.result", "evaluate_results": "evaluation.results"}.get(
-        name, "api"
-    )
+    homes = {
+        "Result": "inference.result",
+        "link": "inference.linking",
+        "evaluate_results": "evaluation.results",
+    }
+    module = homes.get(name, "api")
     return getattr(importlib.import_module(f"ctx_tf.{module}"), name)

@@ -5,16 +5,15 @@ import math
 import sys
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
-from ctx_tf.cli import _flags
+from ctx_tf.cli import _flags, _process
 from ctx_tf.errors import UserError
 from ctx_tf.files import fresh_folder
 from ctx_tf.inference.video import DEFAULT_FPS, require_extra
 
-_STREAM_OPTIONS = (
-    *("score_threshold", "required_items", "tile", "explain"),
-    *("results", "rescore", "proposals", "box_order", "data"),
-)
+_LINK_OPTIONS = "score_threshold", "required_items", "results", "data", "owner", "items"
+_MODEL_OPTIONS = "tile", "explain", "rescore", "proposals", "box_order"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--score_threshold",
         type=_flags.fraction,
-        help="for drawings and people.json (default: the model's operating threshold)",
+        help="for drawings and people.json (default: the model's operating threshold,"
+        " or 0 for --results)",
     )
     _flags.add_required_items(parser)
     parser.add_argument(
@@ -52,6 +52,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="also look at overlapping squares of this side, for small objects in large images",
     )
     parser.add_argument("--results", help="another detector's results, to be linked")
+    parser.add_argument("--owner", help="the class in --results that owns (default: people)")
+    parser.add_argument(
+        "--items",
+        type=_flags.names,
+        help="classes in --results to link, separated by commas (default: worn and held things)",
+    )
     parser.add_argument(
         "--rescore", action="store_true", help="adjust the scores of --results by their context"
     )
@@ -72,12 +78,20 @@ def run(args: argparse.Namespace) -> None:
         require_extra()
     inputs = args.results, args.data, *(args.proposals or ())
     folder = args.output_dir and output_folder(args.output_dir, inputs)
-    model = _flags.load_model(args)
+    options = {name: getattr(args, name) for name in _LINK_OPTIONS}
+    model: Any
+    if args.results and not any(getattr(args, name) for name in _MODEL_OPTIONS):
+        _process.import_tensorflow()
+        from ctx_tf.inference.linking import ResultsLinker
+
+        model = ResultsLinker.of_model(args.model_dir)
+    else:
+        model = _flags.load_model(args)
+        options |= {name: getattr(args, name) for name in _MODEL_OPTIONS}
     if args.classes and not args.results:
         _check_classes(args.classes, [category.name for category in model.categories])
     folder = folder or output_folder(fresh_folder("runs/predictions"))
     writer = PredictionWriter(folder, sources, args.classes)
-    options = {name: getattr(args, name) for name in _STREAM_OPTIONS}
     try:
         with writer:
             writer.write(partial(model.stream, **options), args.fps)

@@ -66,6 +66,12 @@ def absence_pairs(class_names: Sequence[str]) -> dict[str, str]:
     return {name: (loose | pairs)[name] for name in class_names if name in loose | pairs}
 
 
+def names_item(name: str, item: str) -> bool:
+    """Whether a class's last words are the item, as in `Safety Vests` and `no-vest`."""
+    words, wanted = _rest(_words(name)), _core(_words(item))
+    return any(_core(words[start:]) == wanted for start in range(len(words)))
+
+
 def _words(name: str) -> list[str]:
     apart = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", name)
     return re.findall(r"[^\W\d_]+|\d+", apart.casefold())

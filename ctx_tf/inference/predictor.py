@@ -10,9 +10,7 @@ from numbers import Integral
 from typing import Any, Literal
 
 import numpy as np
-import tensorflow as tf
 from numpy.typing import NDArray
-from PIL import Image
 
 from ctx_tf.data.attachments import Roles, with_required_items
 from ctx_tf.data.canvas import Canvases
@@ -24,24 +22,24 @@ from ctx_tf.data.proposals import external_boxes, tidied
 from ctx_tf.errors import UserError
 from ctx_tf.files import PathLike
 from ctx_tf.hardware import Hardware
-from ctx_tf.inference.explanations import class_scores, gather_evidence, to_explanation
+from ctx_tf.inference.explanations import gather_evidence, to_explanation
 from ctx_tf.inference.external.detections import ExternalDetections
+from ctx_tf.inference.external.forward import all_boxes, use_external_detections
 from ctx_tf.inference.external.sources import ExternalBoxes, read_external_boxes
-from ctx_tf.inference.result import Result, jpeg
+from ctx_tf.inference.linking import ResultsLinker, with_links
+from ctx_tf.inference.result import Result
 from ctx_tf.inference.runner import Runner, unpad, warn_if_full
-from ctx_tf.inference.tiles import detect_in_tiles
+from ctx_tf.inference.streams import collected, detached
+from ctx_tf.inference.tiles import Merged, detect_in_tiles
 from ctx_tf.inference.video import DEFAULT_FPS
 from ctx_tf.inference.video.tracking import Tracking
-from ctx_tf.models import ForwardPass
-from ctx_tf.models.proposals.files import scored_proposals
+from ctx_tf.models.contexts.close_look import CloseLook
+from ctx_tf.models.contexts.person import PersonContext
 from ctx_tf.models.storage import TrainedDetector
-from ctx_tf.ops import boxes as box_ops
-from ctx_tf.structures.tensors import PaddedDetections, Proposals
+from ctx_tf.structures.tensors import PaddedDetections
 
 Task = Literal["detect", "link", "rescore"]
 
-_ROWS_A_STEP = 100
-"""External detections are padded to a multiple of this, so that a GPU compiles few shapes."""
 _LARGEST_KEPT = 16_000_000
 """In pixels. A larger file is read again if it is drawn."""
 
@@ -54,6 +52,7 @@ class _Job:
     image: Any
     external: ExternalBoxes
     inputs: Inputs
+    tiled: Merged | None = None
 
 
 class Predictor:
@@ -80,19 +79,10 @@ class Predictor:
 
         Takes the arguments of `stream`. An image that cannot be used raises a `UserError`.
         """
-        results, linked_from = [], score_threshold
+        linked_from = score_threshold
         if score_threshold is not None and options.get("results") is None:
             linked_from = max(score_threshold, self.threshold)
-        for place, result in enumerate(self.stream(images, linked_from, **options)):
-            if isinstance(result, UserError):
-                raise result
-            # Decoded pixels would make memory grow quickly with the number of images.
-            image = images[place] if isinstance(images, Sequence) else result.image
-            if not isinstance(images, Sequence) and isinstance(image, np.ndarray):
-                image = jpeg(Image.fromarray(image))
-            least = result.threshold if score_threshold is None else score_threshold
-            results.append(replace(result.above(least), image=image))
-        return results
+        return collected(self.stream(images, linked_from, **options), images, score_threshold)
 
     def stream(
         self,
@@ -102,6 +92,8 @@ class Predictor:
         required_items: Sequence[str] | None = None,
         tile: int | None = None,
         results: Any = None,
+        owner: str | None = None,
+        items: Sequence[str] | None = None,
         rescore: bool = False,
         proposals: Any = None,
         box_order: str | None = None,
@@ -116,9 +108,7 @@ class Predictor:
                 drawn. By default the operating threshold, or 0 for `results` without `rescore`.
             required_items: The add-ons that everyone should have. By default the model's.
             tile: Also look at overlapping squares of this many pixels a side.
-            results: Another detector's, to be linked: a COCO results file, a folder of YOLO text
-                files, or for each image what Ultralytics, supervision or torchvision gives, or a
-                dict of `boxes`, `scores`, and `names` or `category_ids`.
+            results: Another detector's. `ctx_tf.link` describes them, `owner` and `items`.
             rescore: Adjust the scores of `results` by the model's head and contexts.
             proposals: For a model trained on boxes from files: such files, or for each image its
                 boxes [N, 4], best first. A scored model takes records, as in `results`.
@@ -126,20 +116,20 @@ class Predictor:
             data: The annotation file that says what a results file's ids stand for.
             explain: Give each result an `explanation` of what the contexts did.
         """
-        is_one = isinstance(images, str | bytes | os.PathLike | Image.Image)
-        if is_one or getattr(images, "ndim", 4) != 4:
-            raise UserError("predict takes a list of images. For one image, pass [image].")
         if tile is not None and not (isinstance(tile, Integral) and tile > 0):
             raise UserError(f"tile is a side in pixels, such as 640, and not {tile!r}.")
         if tile and (explain or results is not None or proposals is not None):
             raise UserError("--tile cannot be combined with --explain, --results or --proposals.")
-        if rescore and results is None:
-            raise UserError("--rescore goes with --results.")
+        if results is None and (rescore or owner or items is not None):
+            raise UserError("--rescore, --owner and --items go with --results.")
+        linker = ResultsLinker(self.categories, self.trained.roles)
+        named: Any = {"owner": owner, "items": items, "required_items": required_items}
+        if results is not None and not (rescore or explain or box_order or proposals is not None):
+            return linker.stream(images, score_threshold, results=results, data=data, **named)
         task: Task = "detect" if results is None else "rescore" if rescore else "link"
         if score_threshold is None:
             score_threshold = 0.0 if task == "link" else self.threshold
-        roles = with_required_items(self.roles, self.categories, required_items)
-        sources: Iterable[Any] = map(_detached, images)
+        sources: Iterable[Any] = detached(images)
         external: Iterable[ExternalBoxes] = iter(ExternalBoxes, None)
         if self.detector.takes_boxes or any(
             option is not None for option in (results, proposals, box_order, data)
@@ -149,6 +139,9 @@ class Predictor:
             external = read_external_boxes(
                 sources, self.categories, proposer, proposals, box_order, results, data
             )
+        roles = (
+            self._roles(required_items) if results is None else linker.roles_for(external, **named)
+        )
         prepare = functools.partial(self._prepare, task, score_threshold, bool(tile))
         pairs = zip(sources, external, strict=False)
         jobs = read_ahead(lambda pair: prepare(*pair), pairs, lambda pair: _pixel_count(pair[0]))
@@ -156,7 +149,7 @@ class Predictor:
             task, jobs = "link", (self._tiled(job, tile) for job in jobs)
         work = ((job, None if isinstance(job, UserError) else job.inputs) for job in jobs)
         return (
-            job if outputs is None else self._result(job, *outputs, task, roles, score_threshold)
+            job if outputs is None else self._result(job, outputs, task, roles, score_threshold)
             for job, outputs in self._runner(task, explain).map(work)
         )
 
@@ -169,6 +162,15 @@ class Predictor:
         """
         return Tracking(functools.partial(self.stream, **options), frames, fps)
 
+    def _roles(self, required_items: Sequence[str] | None) -> Roles | None:
+        """A required item may also be one that only the class-agnostic linker links."""
+        roles = self.roles
+        if roles and required_items:
+            contexts = (c for c in self.detector.contexts if isinstance(c, PersonContext))
+            others = (name for c in contexts for name in c.other_classes(self.detector.base))
+            roles = replace(roles, add_ons=(*roles.add_ons, *others))
+        return with_required_items(roles, self.categories, required_items)
+
     def _prepare(
         self, task: Task, threshold: float, keep_pixels: bool, source: Any, external: ExternalBoxes
     ) -> Any:
@@ -180,7 +182,7 @@ class Predictor:
             return error
         inputs: Inputs = image_inputs(pixels, self._canvases) | {"threshold": np.float32(threshold)}
         if task != "detect":
-            inputs["external_boxes"] = _all_boxes(external.boxes, inputs)
+            inputs["external_boxes"] = all_boxes(external.boxes, inputs)
         elif isinstance(external.boxes, Proposed):
             original, size = inputs["original_size"], inputs["image_size"]
             count = self.detector.proposer.count
@@ -200,30 +202,30 @@ class Predictor:
             return (detections for detections, _ in self._runner("detect", False)(inputs))
 
         try:
-            merged = _all_boxes(detect_in_tiles(job.image, tile, detect), job.inputs)
+            merged = detect_in_tiles(job.image, tile, detect)
         except UserError as error:
             return error
-        return replace(job, inputs=job.inputs | {"external_boxes": merged})
+        inputs = job.inputs | {"external_boxes": all_boxes(merged, job.inputs)}
+        return replace(job, inputs=inputs, tiled=merged)
 
     def _result(
         self,
         job: _Job,
-        padded: PaddedDetections,
-        evidence: Any,
+        outputs: tuple[PaddedDetections, Any],
         task: Task,
         roles: Roles | None,
         threshold: float,
     ) -> Result:
-        boxes = job.external.boxes
+        (padded, evidence), boxes = outputs, job.external.boxes
         if isinstance(boxes, ExternalDetections):
-            found = boxes.revised(padded, self.detector.items)
-            if task == "link":  # The user's own scores, not rounded to 32 bits.
-                found = replace(found, scores=boxes.scores)
+            found = boxes.revised(padded) if task == "rescore" else boxes.plain()
         else:
+            if job.tiled and isinstance(self.detector.parts().get("add_ons"), CloseLook):
+                padded = padded._replace(p_lacks=job.tiled.p_lacks, verdicts=job.tiled.verdicts)
             warn_if_full(padded, self.threshold, job.name or "An image")
             found = unpad(padded, self.categories, self.detector.items)
         why = evidence and to_explanation(evidence, job.inputs, self.detector.base, threshold)
-        return Result(
+        result = Result(
             **vars(found),
             image=job.image,
             threshold=threshold,
@@ -233,12 +235,20 @@ class Predictor:
             explanation=why,
             external_rows=boxes.rows if isinstance(boxes, ExternalDetections) else (),
         )
+        if roles and isinstance(boxes, ExternalDetections):
+            own = self.roles if task == "rescore" else None
+            return with_links(
+                result, roles, own.add_ons if own and own.person == roles.person else ()
+            )
+        if roles and not result.verdicts.keys() >= {*roles.required_items}:
+            return with_links(result, roles, roles.add_ons)
+        return result
 
     def _make_runner(self, task: Task, explain: bool) -> Runner:
         def run(inputs: Inputs) -> Any:
             forward = self.detector.forward(inputs)
             if task != "detect":
-                _use_external_detections(forward, rescore=task == "rescore")
+                use_external_detections(forward, rescore=task == "rescore")
             return forward.detections, gather_evidence(self.detector, forward) if explain else None
 
         specs = input_specs(self.detector.proposer.count if task == "detect" else None)
@@ -246,48 +256,6 @@ class Predictor:
         if task == "detect" and not self.detector.takes_boxes:
             del specs["external_boxes"]
         return Runner(run, specs, self.hardware)
-
-
-def _use_external_detections(forward: ForwardPass, rescore: bool) -> None:
-    """The external boxes stand in for the proposals, and all come back in their own order."""
-
-    def proposals() -> Proposals:
-        boxes, valid, logits = scored_proposals(forward)
-        return Proposals(box_ops.clip(boxes, forward.image_size), valid, logits)
-
-    def selected() -> PaddedDetections:
-        (boxes, valid, _), external = forward.proposals, forward.external_boxes
-        places = tf.range(tf.shape(valid)[1]) + tf.zeros_like(external["labels"])
-        found = PaddedDetections.unlinked(
-            boxes, external["scores"], external["labels"], places, valid
-        )
-        return (
-            found._replace(scores=class_scores(forward.head_outputs, found)) if rescore else found
-        )
-
-    forward.step("proposals", proposals)
-    forward.step("selected", selected)
-    forward.step("refined", lambda: forward.selected)
-    forward.step("judged", lambda: forward.linked)
-
-
-def _all_boxes(found: Any, inputs: Inputs) -> dict[str, NDArray[Any]]:
-    """The input "external_boxes", with each detection in its place. Label -1 is passed over."""
-    count = _ROWS_A_STEP * math.ceil(max(len(found.boxes), 1) / _ROWS_A_STEP)
-    proposed = Proposed(found.boxes, found.labels, found.scores)
-    boxes = external_boxes(proposed, inputs["original_size"], inputs["image_size"], False, count)
-    known = boxes["valid"] & (boxes["labels"] >= 0)
-    return {**boxes, "valid": known, "labels": np.where(known, boxes["labels"], 0)}
-
-
-def _detached(image: Any) -> Any:
-    """Pixels in memory are copied at once, since the caller may refill them with the next frame."""
-    if isinstance(image, str | bytes | os.PathLike) or hasattr(image, "read_bytes"):
-        return image
-    try:
-        return read_image(image)
-    except UserError as error:
-        return error
 
 
 def _pixel_count(source: Any) -> int:

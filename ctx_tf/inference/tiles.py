@@ -3,15 +3,17 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from itertools import product
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from ctx_tf.data.dataset import Proposed
 from ctx_tf.errors import UserError
+from ctx_tf.evaluation.coco import overlaps
 from ctx_tf.inference.external.detections import MAX_ROWS
 from ctx_tf.ops.nms import nms
+from ctx_tf.structures.detections import Verdict
 from ctx_tf.structures.tensors import PaddedDetections
 
 MAX_TILES = 1000
@@ -26,6 +28,16 @@ _SAME_OBJECT_IOU = 0.5
 _MOST_CANDIDATES = 10 * MAX_ROWS
 
 Window = tuple[int, int, int, int]
+
+
+class Merged(NamedTuple):
+    """The N detections of all windows, best first, with their windows' verdicts [N, items]."""
+
+    boxes: NDArray[np.float32]
+    scores: NDArray[np.float32]
+    labels: NDArray[np.int32]
+    p_lacks: NDArray[np.float32]
+    verdicts: NDArray[np.int32]
 
 
 def windows(height: int, width: int, tile: int) -> Iterator[Window]:
@@ -53,24 +65,39 @@ def detect_in_tiles(
     pixels: NDArray[np.uint8],
     tile: int,
     detect: Callable[[Iterable[NDArray[np.uint8]]], Iterable[PaddedDetections]],
-) -> Proposed:
+) -> Merged:
     """The best MAX_ROWS detections of all windows, after class-wise NMS."""
     height, width = pixels.shape[:2]
-    rows = np.zeros((0, 6), np.float32)  # Box, score and label.
-    cuts = list(windows(height, width, tile))
+    cuts, parts = list(windows(height, width, tile)), list[Merged]()
     crops = (pixels[y1:y2, x1:x2] for x1, y1, x2, y2 in cuts)
     for window, found in zip(cuts, detect(crops), strict=True):
-        boxes = found.boxes + np.tile(window[:2], 2)
-        new = np.column_stack([boxes, found.scores, found.labels])[found.valid]
-        rows = np.vstack(
-            [rows, new[~_are_cut(new[:, :4], window, height, width)]], dtype=np.float32
-        )
-        rows = rows[np.argsort(-rows[:, 4], kind="stable")[:_MOST_CANDIDATES]]
-    boxes, scores, labels = rows[:, :4], rows[:, 4], rows[:, 5].astype(np.int32)
-    valid = tf.ones([1, len(rows)], tf.bool)
-    places, real = nms(boxes[None], scores[None], valid, _SAME_OBJECT_IOU, MAX_ROWS, labels[None])
-    kept = places.numpy()[real.numpy()]
-    return Proposed(boxes[kept], labels[kept], scores[kept])
+        boxes = np.add(found.boxes, np.tile(window[:2], 2), dtype=np.float32)
+        new = Merged(boxes, found.scores, found.labels, found.p_lacks, found.verdicts)
+        parts.append(_rows(new, found.valid & ~_are_cut(boxes, window, height, width)))
+        both = Merged(*map(np.concatenate, zip(*parts, strict=True)))
+        parts = [_rows(both, np.argsort(-both.scores, kind="stable")[:_MOST_CANDIDATES])]
+    [every] = parts
+    boxes, scores, labels = (tf.constant(x[None]) for x in every[:3])
+    places, real = nms(
+        boxes, scores, tf.ones(scores.shape, tf.bool), _SAME_OBJECT_IOU, MAX_ROWS, labels
+    )
+    return _surest(_rows(every, places.numpy()[real.numpy()]), every)
+
+
+def _rows(found: Merged, places: NDArray[Any]) -> Merged:
+    return Merged(*(values[places] for values in found))
+
+
+def _surest(kept: Merged, every: Merged) -> Merged:
+    """A person's best box may be from a window too wide to judge them. Then the next one speaks."""
+    is_sure = np.isin(every.verdicts, [Verdict.HAS, Verdict.LACKS])
+    for person in np.flatnonzero((kept.verdicts == Verdict.UNSURE).any(axis=1)):
+        is_same = overlaps(kept.boxes[person, None], every.boxes)[0] >= _SAME_OBJECT_IOU
+        for item in np.flatnonzero(kept.verdicts[person] == Verdict.UNSURE):
+            for other in np.flatnonzero(is_same & is_sure[:, item])[:1]:
+                kept.p_lacks[person, item] = every.p_lacks[other, item]
+                kept.verdicts[person, item] = every.verdicts[other, item]
+    return kept
 
 
 def _are_cut(

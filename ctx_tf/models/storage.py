@@ -76,9 +76,12 @@ def load_model(model_dir: Path, dtype_policy: str = "float32") -> TrainedDetecto
     for name in description["left_out"]:
         detector.parts()[name].load_pretrained()
     assign(weights_of(detector, set(detector.parts()) - set(description["left_out"])), arrays)
+    return TrainedDetector(detector, *classes_of(description), description["run"])
+
+
+def classes_of(description: Mapping[str, Any]) -> tuple[tuple[Category, ...], Roles | None]:
     categories = tuple(Category(**fields) for fields in description["categories"])
-    roles = description["roles"] and Roles.from_json(description["roles"])
-    return TrainedDetector(detector, categories, roles, description["run"])
+    return categories, description["roles"] and Roles.from_json(description["roles"])
 
 
 def _from_1(value: Any) -> Any:

@@ -27,7 +27,7 @@ def true_rows(example, **fields):
 
 
 @pytest.fixture
-def run(predict):
+def run(predict, trained):
     """From their rows to ours, or to None after an error."""
     Path("photos").mkdir()
     for example in EXAMPLES:
@@ -35,7 +35,8 @@ def run(predict):
 
     def run(rows, *flags):
         Path("results.json").write_text(json.dumps(rows))
-        failed = predict("--results=results.json", f"--images=photos/{FIELD.file_name}", *flags)
+        flags = f"--model_dir={trained}", f"--images=photos/{FIELD.file_name}", *flags
+        failed = predict("--results=results.json", *flags)
         return None if failed else json.loads(Path("out/detections.json").read_text())
 
     return run
@@ -45,7 +46,7 @@ def test_every_row_comes_back_with_its_own_box_and_ids(run, predictor, capsys):
     rows = true_rows(FIELD) + [true_rows(FIELD)[0]] * 120
     for box, score in ([5.1, 7.3, 0, 0], 0.5), ([-9.7, 150.1, 40.2, 60.7], 0), ([1, 1, 9, 9], 1):
         rows.append({**rows[0], "bbox": box, "score": score})
-    rows.append({**rows[0], "category_id": 99, "category": "kite", "score": 0.123})
+    rows.append({**rows[0], "category_id": 99, "category": "cloud", "score": 0.123})
     rows = [{**row, "file_name": FIELD.file_name, "mine": n} for n, row in enumerate(rows)]
     ours = run([*rows, *true_rows(EXAMPLES[0], file_name="other.png")])
     assert "1 image(s) that were not asked for" in capsys.readouterr().err
@@ -85,6 +86,15 @@ def test_scores_are_the_models_correction(predictor):
     assert len(none) == 0
     assert found.to_supervision().data["attached_to"].tolist() == found.attached_to.tolist()
     assert len(predictor.predict([pixels], 0, results=[found])[0]) == len(found)
+
+
+def test_rescoring_links_the_classes_that_the_model_lacks_too(predictor):
+    boxes = [[20, 20, 60, 140], [30, 70, 40, 82], [30, 15, 50, 35]]
+    record = {"boxes": boxes, "scores": [0.99, 0.9, 0.9], "names": ["person", "cup", "widget"]}
+    options = {"results": [record], "rescore": True, "required_items": ["widget"]}
+    [found] = predictor.stream([read_image(FIELD.source)], 0, **options)
+    assert (found.attached_to.tolist(), found.scores[1:].tolist()) == ([-1, 0, 0], [0.9, 0.9])
+    assert found.people[0]["verdicts"]["widget"]["verdict"] == "has"
 
 
 def test_their_annotation_file_explains_their_ids(run, capsys):
@@ -132,6 +142,7 @@ def test_their_file_is_never_overwritten(run, capsys):
         ({"results": [{"boxes": [[0, 0, 9, 9]], "scores": [0.5]}]}, "N names"),
         ({"results": [{"boxes": [[9, 9, 5, 5]], "scores": [1], "names": ["bat"]}]}, "x1, y1"),
         ({"proposals": [[[0, 0, 9, 9]]]}, "finds its own boxes"),
+        ({"items": ["bat"]}, "go with --results"),
         ({"data": "labels.json"}, "goes with"),
     ],
 )

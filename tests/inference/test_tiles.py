@@ -4,11 +4,18 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from detectors import CLASSES, close_look, small_detector
 from PIL import Image
 
+from ctx_tf.data.attachments import Roles
+from ctx_tf.data.dataset import Category
 from ctx_tf.errors import UserError
 from ctx_tf.evaluation.coco import overlaps
+from ctx_tf.hardware import choose_hardware
 from ctx_tf.inference import tiles as tiling
+from ctx_tf.inference.predictor import Predictor
+from ctx_tf.models.storage import TrainedDetector
+from ctx_tf.structures.detections import Verdict
 
 
 def outline(pixels):
@@ -20,7 +27,16 @@ def outline(pixels):
     boxes = np.array(boxes, np.float32).reshape(-1, 4)
     scores = 1 / (boxes[:, 2:] - boxes[:, :2]).prod(axis=1)
     labels = np.unique(pixels[pixels > 0]) % 2
-    return SimpleNamespace(boxes=boxes, scores=scores, labels=labels, valid=scores > 0)
+    is_close = max(pixels.shape) < 100
+    verdicts = np.full((len(boxes), 1), Verdict.LACKS if is_close else Verdict.UNSURE, np.int32)
+    return SimpleNamespace(
+        boxes=boxes,
+        scores=scores * (1 if is_close else 1.1),
+        labels=labels,
+        valid=scores > 0,
+        verdicts=verdicts,
+        p_lacks=np.where(is_close, 1 - scores[:, None], 0.5),
+    )
 
 
 outlines = partial(map, outline)
@@ -38,6 +54,14 @@ def test_each_object_is_found_once_and_whole():
     found = tiling.detect_in_tiles(pixels, 96, outlines)
     assert sorted(found.boxes.tolist()) == sorted(painted)
     assert len(tiling.detect_in_tiles(pixels * 0, 96, outlines).boxes) == 0
+
+
+def test_a_verdict_comes_from_a_window_that_could_judge():
+    pixels = np.zeros((200, 300), np.uint8)
+    pixels[10:20, 10:20], pixels[50:190, 100:250] = 1, 2
+    found = tiling.detect_in_tiles(pixels, 96, outlines)
+    assert found.verdicts.tolist() == [[Verdict.LACKS], [Verdict.UNSURE]]
+    np.testing.assert_allclose(found.p_lacks[:, 0], [0.99, 0.5])
 
 
 def test_every_object_is_clear_of_the_cuts_in_a_window_not_far_larger():
@@ -91,6 +115,26 @@ def test_tiles_find_and_link_what_the_whole_image_cannot(predictor, predict, sce
     rows = json.loads((tmp_path / "out" / "detections.json").read_text())
     assert [row["score"] for row in rows] == found.scores.tolist()
     np.testing.assert_array_equal(predictor.predict([mosaic], tile=768)[0].boxes, whole.boxes)
+
+
+@pytest.mark.slow
+def test_the_close_looks_verdicts_outlast_the_final_links():
+    detector = small_detector(close_look(smallest_item=0))
+    detector.contexts[0].configure(other_add_ons=("dog",))
+    detector.selection.configure(max_detections=60)
+    categories = tuple(Category(*pair) for pair in enumerate(CLASSES))
+    trained = TrainedDetector(detector, categories, Roles("person", ("helmet", "vest")))
+    model = Predictor(trained, choose_hardware(training=False))
+    pixels = np.random.default_rng(0).integers(256, size=(64, 96, 3), dtype=np.uint8)
+    [whole] = model.stream([pixels], 0)
+    [tiled] = model.stream([pixels], 0, tile=96, required_items=["helmet", "dog"])
+    same = (overlaps(tiled.boxes, whole.boxes) * np.isin(whole.names, ["person"])).argmax(axis=1)
+    people = np.flatnonzero(np.isin(tiled.names, ["person"]))
+    assert len(people)
+    np.testing.assert_array_equal(
+        tiled.p_lacks["helmet"][people], whole.p_lacks["helmet"][same[people]]
+    )
+    assert set(tiled.people[0]["verdicts"]) == {"helmet", "dog"}
 
 
 @pytest.mark.parametrize(

@@ -64,6 +64,21 @@ def test_nothing_is_linked_without_a_person_above_the_threshold(by_linker):
     assert pass_with(by_linker, things, threshold=0.3).linked.owners.numpy().tolist() == [[1, -1]]
 
 
+@MODES
+def test_other_add_ons_get_owners_and_change_nothing_else(xla):
+    detector = small_detector(person_context(Linker()))
+    things = [(PERSON, [0, 0, 40, 100], 0.9), (HELMET, [10, 0, 30, 15], 0.9)]
+    things += [(DOG, [x, 40, x + 12, 55], 0.9) for x in (14, 300)]
+    before = pass_with(detector, things).linked
+    detector.contexts[0].configure(other_add_ons=("Dog", "helmet"))
+    after = run(lambda: pass_with(detector, things).linked, xla=xla)
+    assert before.owners.numpy().tolist() == [[-1, 0, -1, -1]]
+    assert after.owners.tolist() == [[-1, 0, 0, -1]]
+    np.testing.assert_allclose(after.owner_scores[0, :2], before.owner_scores[0, :2], rtol=1e-5)
+    np.testing.assert_allclose(after.p_lacks, before.p_lacks)
+    assert detector.contexts[0].settings()["other_add_ons"] == ("Dog", "helmet")
+
+
 def test_a_link_below_the_least_score_is_dropped():
     things = [
         (PERSON, [0, 0, 30, 80], 0.9),

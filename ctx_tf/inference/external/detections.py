@@ -1,8 +1,7 @@
 """Another detector's results, from files or from memory, in a model's classes. N boxes."""
 
-import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ctx_tf.data.dataset import Category, Dataset
-from ctx_tf.data.readers.draft import listing
+from ctx_tf.data.names import class_key
 from ctx_tf.data.results import conventions
-from ctx_tf.data.results.files import Row, id_key, load_rows
+from ctx_tf.data.results.files import Kind, Row, id_key, load_rows
 from ctx_tf.data.results.matching import label_table, labels_of, places_of
 from ctx_tf.errors import UserError
 from ctx_tf.inference.external.libraries import Record, read_record
 from ctx_tf.inference.external.matching import examples_of, labelled_images, match_images
 from ctx_tf.structures.detections import NO_OWNER, Detections
-
-logger = logging.getLogger(__name__)
 
 MAX_ROWS = 1000
 """The most detections of an image that are linked. Linking compares each with every other."""
@@ -33,19 +30,19 @@ class ExternalDetections(Detections):
     """[N] the model's class indices, and -1 for a class that it lacks."""
     rows: Sequence[Row]
     """As their file has them."""
+    classes: Sequence[str]
+    """All that the detector is known to have, in this image or not."""
 
-    def revised(self, padded: Any, items: Sequence[str]) -> Detections:
-        """With the scores, links and verdicts of the model's padded output, in the same order."""
-        count = len(self)
-        return Detections(
-            self.boxes,
-            np.where(self.labels < 0, self.scores, padded.scores[:count]),
-            self.category_ids,
-            self.names,
-            padded.owners[:count],
-            padded.owner_scores[:count],
-            dict(zip(items, padded.p_lacks[:count].T, strict=False)),
-            dict(zip(items, padded.verdicts[:count].T, strict=False)),
+    def plain(self) -> Detections:
+        return Detections(**{f.name: getattr(self, f.name) for f in fields(Detections)})
+
+    def revised(self, padded: Any) -> Detections:
+        """With the scores and links of the model's padded output, in the same order."""
+        return replace(
+            self.plain(),
+            scores=np.where(self.labels < 0, self.scores, padded.scores[: len(self)]),
+            attached_to=padded.owners[: len(self)],
+            attachment_scores=padded.owner_scores[: len(self)],
         )
 
 
@@ -62,7 +59,8 @@ def from_memory(
     names = {id_key(c.id): c.name for c in dataset.categories} if dataset else {}
     for record in records:
         record.kinds[:] = [(i, name or names.get(id_key(i), "")) for i, name in record.kinds]
-    return _in_classes(records, categories, "`results`")
+    known = [*names.values(), *(name for record in records for name in record.classes)]
+    return _in_classes(records, categories, "`results`", [(None, name) for name in known])
 
 
 def from_files(
@@ -91,25 +89,32 @@ def from_files(
         )
         for i, own in enumerate(places)
     ]
-    return _in_classes(records, categories, path, {id_key(i) for i, n in results.kinds if not n})
+    known = [(None, category.name) for category in dataset.categories] if dataset else []
+    return _in_classes(records, categories, path, [*results.kinds, *known])
 
 
 def _in_classes(
     records: Sequence[Record],
     categories: Sequence[Category],
     source: object,
-    other_ids: set[str] | None = None,
+    other_kinds: Sequence[Kind],
 ) -> list[ExternalDetections]:
     """A name outranks an id. All ids count in telling how the classes are numbered."""
-    kinds = {(id_key(id_), name) for record in records for id_, name in record.kinds}
-    bare = {id_ for id_, name in kinds if not name} | (other_ids or set())
+    every = [*(kind for record in records for kind in record.kinds), *other_kinds]
+    kinds = dict.fromkeys((id_key(id_), name) for id_, name in every)
+    bare = {id_ for id_, name in kinds if not name}
     writer: conventions.Writer = next(
         (record.writer for record in records if record.kinds), "unknown"
     )
     numbered = conventions.number_classes(bare, categories, source, writer) if bare else {}
     table = label_table(kinds, categories, numbered)
-    if lacking := sorted(name for (_, name), k in table.items() if k < 0):
-        logger.warning("The model lacks %s. Those rows are kept unchanged.", listing(lacking))
+    spellings: dict[str, str] = {}
+    names = {
+        kind: categories[k].name if k >= 0 else spellings.setdefault(class_key(kind[1]), kind[1])
+        for kind, k in table.items()
+    }
+    # Bare ids are in the model's numbering, so the detector has the model's classes.
+    classes = tuple(dict.fromkeys([*names.values(), *(c.name for c in categories if bare)]))
 
     def convert(place: int, record: Record) -> ExternalDetections:
         boxes, scores, count = record.boxes, record.scores, len(record.scores)
@@ -121,20 +126,21 @@ def _in_classes(
         for score in scores[~((scores >= 0) & (scores <= 1))]:
             raise UserError(f"{source}: a detection scores {score:g}. Scores must be from 0 to 1.")
         labels = [table[id_key(id_), name] for id_, name in record.kinds]
-        classes = [
-            (known.id if id_ is None else id_, known.name)
+        own = [names[id_key(id_), name] for id_, name in record.kinds]
+        ids = [
+            id_ if id_ is not None else categories[k].id if k >= 0 else name
             for (id_, name), k in zip(record.kinds, labels, strict=True)
-            for known in [categories[k] if k >= 0 else Category(name, name)]
         ]
         return ExternalDetections(
             boxes,
             scores,
-            [id_ for id_, _ in classes],
-            [name for _, name in classes],
+            ids,
+            own,
             np.full(count, NO_OWNER, np.int32),
             np.zeros(count),
             labels=np.array(labels, np.int32),
             rows=record.rows,
+            classes=classes,
         )
 
     return [convert(place, record) for place, record in enumerate(records, 1)]

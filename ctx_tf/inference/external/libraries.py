@@ -1,6 +1,6 @@
 """One image's detections as other libraries hold them. None is imported to read them. N boxes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -22,6 +22,8 @@ class Record(NamedTuple):
     rows: list[Row]
     """Fields to give back with each detection. Empty where there are none."""
     writer: Writer
+    classes: Sequence[str] = ()
+    """All that the detector has, where the record says so."""
 
 
 def is_record(value: Any) -> bool:
@@ -36,6 +38,7 @@ def read_record(record: Any) -> Record:
         ids = _listed(fields.get("category_ids", fields.get("labels")))
         ids = [int(id_) if isinstance(id_, float) and id_.is_integer() else id_ for id_ in ids]
         names = fields.get("names")
+        classes = list(map(clean_name, names.values())) if isinstance(names, Mapping) else []
         names = [names[id_] for id_ in ids] if isinstance(names, Mapping) else _listed(names)
         if "labels" in fields and not names and all(isinstance(id_, str) for id_ in ids):
             ids, names = [], ids
@@ -51,7 +54,8 @@ def read_record(record: Any) -> Record:
         (ids[n] if ids else None, clean_name(names[n]) if names else "") for n in range(len(boxes))
     ]
     rows = [{"track_id": int(track)} for track in tracks]
-    return Record(boxes, scores, kinds, rows, "torchvision" if "labels" in fields else "unknown")
+    writer: Writer = "torchvision" if "labels" in fields else "unknown"
+    return Record(boxes, scores, kinds, rows, writer, classes)
 
 
 def _fields(record: Any) -> Mapping[str, Any]:

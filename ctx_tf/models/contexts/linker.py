@@ -14,6 +14,7 @@ from ctx_tf.ops import boxes as box_ops
 from ctx_tf.ops import relations
 from ctx_tf.ops.tensors import batch_gather, shape_list
 from ctx_tf.settings import Count, Share, configurable
+from ctx_tf.structures.tensors import Tensors
 
 EXCLUDED = -1e9
 _TINY = 1e-4
@@ -77,54 +78,73 @@ class Linker(Part):
 
     def choose(self, pairs: Pairs) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """[B, D] each object's likeliest pair, its probability, and whether it is a link."""
-        chances = tf.nn.softmax(self.logits(pairs))
-        scores = tf.reduce_max(chances[..., :-1], axis=-1)
-        owned = (chances[..., -1] <= self.unowned_above) & (scores >= self.min_score)
-        owned &= tf.reduce_any(pairs.allowed, axis=-1)
-        return tf.argmax(chances[..., :-1], -1, tf.int32), scores, owned
+        return likeliest(self.logits(pairs), pairs.allowed, self.unowned_above, self.min_score)
 
     def logits(self, pairs: Pairs) -> tf.Tensor:
         """[B, D, K + 1]: each person's logit, then that of having no owner."""
-        objects, people = pairs.boxes[:, :, None], batch_gather(pairs.boxes, pairs.people)
-        person_size = tf.sqrt(tf.reduce_prod(box_ops.sides(people), axis=-1))
-        object_size = tf.sqrt(tf.reduce_prod(box_ops.sides(objects), axis=-1))
-        overhang = _overhang(objects, people)
-        gap = _length(
-            tf.maximum(people[..., :2] - objects[..., 2:], objects[..., :2] - people[..., 2:])
-        )
-        apart = _length(tf.abs(box_ops.centres(objects) - box_ops.centres(people)))
-        inside = box_ops.coverage(objects, people)[:, :, 0]
-        layout = tf.unstack(relations.damp(box_ops.encode(objects, people)), axis=-1)
-        width, height = tf.unstack(box_ops.sides(people), axis=-1)
+        people = batch_gather(pairs.boxes, pairs.people)
+        cues, rule = box_cues(pairs.boxes[:, :, None], people, pairs.allowed)
         seen = tf.cast(pairs.confidences > 0, tf.float32)
-
-        def behind_nearest(distance: tf.Tensor) -> tf.Tensor:
-            nearest = tf.reduce_min(tf.where(pairs.allowed, distance, -EXCLUDED), -1, keepdims=True)
-            return _damped(tf.nn.relu(distance - nearest) / object_size)
-
-        cues = [
-            *layout,
-            tf.abs(layout[0]),
-            inside,
-            _damped(overhang / person_size),
-            _damped(overhang / object_size),
-            _damped(gap / person_size),
-            behind_nearest(overhang),
-            behind_nearest(apart),
-            tf.math.log(width / height),
-            batch_gather(pairs.scores, pairs.people) * 2,
-            seen,
-            seen * _damped(tf.sqrt(pairs.squared_miss) / height),
-            seen * tf.math.log(pairs.confidences + _TINY) / 3,
-        ]
-        kinds = pairs.kinds[:, :, None] + tf.zeros_like(inside)[..., None]
-        x = tf.concat([tf.stack(cues, -1), kinds], axis=-1)
+        cues |= {
+            "score": batch_gather(pairs.scores, pairs.people) * 2,
+            "seen": seen,
+            "miss": seen * _damped(tf.sqrt(pairs.squared_miss) / box_ops.sides(people)[..., 1]),
+            "confidence": seen * tf.math.log(pairs.confidences + _TINY) / 3,
+        }
+        kinds = pairs.kinds[:, :, None] + tf.zeros_like(rule)[..., None]
+        x = tf.concat([tf.stack(list(cues.values()), -1), kinds], axis=-1)
         for layer in self.hidden:
             x = layer(x)
         # The network corrects a plain box rule, which is therefore what little data falls back to.
-        rule = 2 + inside - 2 * _damped(gap / person_size) - behind_nearest(overhang)
-        logits = tf.where(pairs.allowed, rule + self.owner(x)[..., 0], EXCLUDED)
-        return tf.pad(logits, [[0, 0], [0, 0], [0, 1]])
+        return with_no_owner(rule + self.owner(x)[..., 0], pairs.allowed)
+
+
+def box_cues(
+    objects: tf.Tensor, people: tf.Tensor, allowed: tf.Tensor
+) -> tuple[Tensors, tf.Tensor]:
+    """What boxes [B, D, 1, 4] and [B, D, K, 4] say of each pair, and a plain rule's logit."""
+    person_size = tf.sqrt(tf.reduce_prod(box_ops.sides(people), axis=-1))
+    object_size = tf.sqrt(tf.reduce_prod(box_ops.sides(objects), axis=-1))
+    overhang = _overhang(objects, people)
+    gap = _length(
+        tf.maximum(people[..., :2] - objects[..., 2:], objects[..., :2] - people[..., 2:])
+    )
+    apart = _length(tf.abs(box_ops.centres(objects) - box_ops.centres(people)))
+    layout = tf.unstack(relations.damp(box_ops.encode(objects, people)), axis=-1)
+    width, height = tf.unstack(box_ops.sides(people), axis=-1)
+
+    def behind_nearest(distance: tf.Tensor) -> tf.Tensor:
+        nearest = tf.reduce_min(tf.where(allowed, distance, -EXCLUDED), -1, keepdims=True)
+        return _damped(tf.nn.relu(distance - nearest) / object_size)
+
+    cues = {
+        **dict(zip(("x", "y", "width", "height"), layout, strict=True)),
+        "sideways": tf.abs(layout[0]),
+        "inside": box_ops.coverage(objects, people)[:, :, 0],
+        "overhang": _damped(overhang / person_size),
+        "own_overhang": _damped(overhang / object_size),
+        "gap": _damped(gap / person_size),
+        "extra_overhang": behind_nearest(overhang),
+        "extra_distance": behind_nearest(apart),
+        "aspect": tf.math.log(width / height),
+    }
+    return cues, 2 + cues["inside"] - 2 * cues["gap"] - cues["extra_overhang"]
+
+
+def with_no_owner(logits: tf.Tensor, allowed: tf.Tensor) -> tf.Tensor:
+    """[B, D, K + 1]: the allowed pairs' logits, then 0 for having no owner."""
+    return tf.pad(tf.where(allowed, logits, EXCLUDED), [[0, 0], [0, 0], [0, 1]])
+
+
+def likeliest(
+    logits: tf.Tensor, allowed: tf.Tensor, unowned_above: float = 0.5, min_score: float = 0.0
+) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """`Linker.choose`, from logits."""
+    chances = tf.nn.softmax(logits)
+    scores = tf.reduce_max(chances[..., :-1], axis=-1)
+    owned = (chances[..., -1] <= unowned_above) & (scores >= min_score)
+    owned &= tf.reduce_any(allowed, axis=-1)
+    return tf.argmax(chances[..., :-1], -1, tf.int32), scores, owned
 
 
 def _overhang(objects: tf.Tensor, people: tf.Tensor) -> tf.Tensor:

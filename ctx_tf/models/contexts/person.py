@@ -1,16 +1,19 @@
 """Person Context (section 4). B images, P people, A add-on classes, D detections."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from ctx_tf.data.item_names import people_classes
+from ctx_tf.data.names import find_class
 from ctx_tf.errors import UserError
 from ctx_tf.layers import Heatmaps
 from ctx_tf.layers.base import Label
 from ctx_tf.layers.heatmaps import Bumps
 from ctx_tf.models.contexts.base import Context
+from ctx_tf.models.contexts.box_linker import link_by_boxes
 from ctx_tf.models.contexts.linker import EXCLUDED, Linker, Pairs, nearest_people
 from ctx_tf.models.contexts.predictor import Predictor
 from ctx_tf.models.contexts.verdicts import judge_by_links
@@ -31,16 +34,24 @@ class PersonContext(Context):
 
     Args:
         linker: None links by the paper's rule, the highest heatmap at the object's centre.
+        other_add_ons: Classes that it has not learned to link. The package's class-agnostic linker
+            gives them owners.
     """
 
     default_name = "person"
     part_names = ("add_ons", "person_trunk", "person_detector", "links")
 
     def __init__(
-        self, predictor: Predictor, heatmaps: Heatmaps, linker: Linker | None, **kwargs: Any
+        self,
+        predictor: Predictor,
+        heatmaps: Heatmaps,
+        linker: Linker | None,
+        other_add_ons: Sequence[str] = (),
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.predictor, self.heatmaps, self.linker = predictor, heatmaps, linker
+        self.other_add_ons = tuple(other_add_ons)
 
     def attach(self, base: BaseDetector) -> None:
         if base.person is None:
@@ -48,10 +59,20 @@ class PersonContext(Context):
         self.person_label, self.add_ons = base.classes.index(base.person), base.add_ons
         self.add_on_labels = tuple(map(base.classes.index, base.add_ons))
         self.items = base.items
+        self.other_classes(base)
         self.predictor.attach(base)
         self.predictor_parts = list(self.predictor.parts().values())  # For Keras to save.
         if self.linker is not None:
             self.linker.attach(base)
+
+    def other_classes(self, base: BaseDetector) -> list[str]:
+        """`other_add_ons` in the detector's spelling, less those that it has learned."""
+        if unknown := [name for name in self.other_add_ons if not find_class(name, base.classes)]:
+            raise UserError(
+                f"other_add_ons names classes that the data lacks: {', '.join(unknown)}."
+            )
+        others = (name for name in base.classes if find_class(name, self.other_add_ons))
+        return [name for name in others if name not in (base.person, *base.add_ons)]
 
     def parts(self) -> dict[str, keras.Layer]:
         return self.predictor.parts() | ({} if self.linker is None else {"links": self.linker})
@@ -96,7 +117,7 @@ class PersonContext(Context):
     def pairs(self, forward: ForwardPass, found: PaddedDetections, threshold: Any) -> Pairs:
         """Each detection against its possible owners, with what the predictor expects of them."""
         kinds = self.kinds(found.labels) & found.valid[..., None]
-        owns = found.valid & (found.labels == self.person_label) & (found.scores >= threshold)
+        owns = self._owns(found, threshold)
         people, allowed = nearest_people(found.boxes, owns, limited=self.linker is not None)
         allowed &= tf.reduce_any(kinds, axis=-1, keepdims=True)
 
@@ -121,7 +142,17 @@ class PersonContext(Context):
         linked = detections._replace(
             owners=tf.where(owned, owners, -1), owner_scores=tf.where(owned, scores, 0.0)
         )
+        if others := list(map(forward.base.classes.index, self.other_classes(forward.base))):
+            is_item = linked.valid & tf.reduce_any(linked.labels[..., None] == others, axis=-1)
+            owns, are_people = (
+                self._owns(linked, threshold),
+                people_classes([str(forward.base.person)]),
+            )
+            linked = link_by_boxes(linked, owns, is_item, are_people=bool(are_people))
         return judge_by_links(linked, forward.base, self.items, threshold)
+
+    def _owns(self, found: PaddedDetections, threshold: Any) -> tf.Tensor:
+        return found.valid & (found.labels == self.person_label) & (found.scores >= threshold)
 
     def _by_heatmap(self, pairs: Pairs) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """The paper's rule, in the form of `Linker.choose`."""

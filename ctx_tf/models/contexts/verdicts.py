@@ -1,17 +1,28 @@
 """Whether each person has each item. B images, D detections, I items."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Protocol
 
 import tensorflow as tf
 
-from ctx_tf.models.forward_pass import BaseDetector
 from ctx_tf.ops.tensors import shape_list
 from ctx_tf.structures.detections import Verdict
 from ctx_tf.structures.tensors import PaddedDetections
 
 
+class Classes(Protocol):
+    """The part of a `BaseDetector` that verdicts need."""
+
+    @property
+    def classes(self) -> tuple[str, ...]: ...
+    @property
+    def person(self) -> str | None: ...
+    @property
+    def absence_classes(self) -> Mapping[str, str]: ...
+
+
 def judge_by_links(
-    linked: PaddedDetections, base: BaseDetector, items: Sequence[str], threshold: tf.Tensor
+    linked: PaddedDetections, base: Classes, items: Sequence[str], threshold: tf.Tensor
 ) -> PaddedDetections:
     """Verdicts from the scores of the objects that each person owns.
 
@@ -30,7 +41,7 @@ def judge_by_links(
 
 
 def with_verdicts(
-    detections: PaddedDetections, base: BaseDetector, p_lacks: tf.Tensor, verdicts: tf.Tensor
+    detections: PaddedDetections, base: Classes, p_lacks: tf.Tensor, verdicts: tf.Tensor
 ) -> PaddedDetections:
     """The detections with these verdicts [B, D, I] on their people, and none on the rest."""
     is_person = detections.valid & (detections.labels == base.classes.index(base.person))
@@ -40,9 +51,7 @@ def with_verdicts(
     )
 
 
-def _best_owned(
-    linked: PaddedDetections, base: BaseDetector, names: Sequence[str | None]
-) -> tf.Tensor:
+def _best_owned(linked: PaddedDetections, base: Classes, names: Sequence[str | None]) -> tf.Tensor:
     """[B, D, len(names)] the best score of each class among what a detection owns, or 0."""
     labels = [-1 if name is None else base.classes.index(name) for name in names]
     scores = tf.where(linked.labels[..., None] == labels, linked.scores[..., None], 0.0)
