@@ -116,6 +116,7 @@ def _linked(source: Any, external: ExternalBoxes, roles: Roles, threshold: float
         file_name=os.fspath(source) if isinstance(source, str | os.PathLike) else None,
         image_id=external.image_id,
         external_rows=external.boxes.rows,
+        external_places=external.places,
     )
     return with_links(result, roles)
 

@@ -78,6 +78,7 @@ class PredictionWriter:
         self._images = self._objects = 0
         self._frame_ids = itertools.count(len(sources.images) + 1)
         self._threshold = 0.0
+        self._external: dict[int, Row] = {}
         self._lacking = Counter[str]()
         self._table: CsvTable | None = None
         self._job: Future[None] | None = None
@@ -90,6 +91,7 @@ class PredictionWriter:
                 for name in (DETECTIONS, PEOPLE, PEOPLE_TABLE)
             )
             self._detections = stack.enter_context(closing(JsonTable(detections)))
+            stack.callback(self._add_external)
             self._people = stack.enter_context(closing(JsonTable(people)))
             stack.callback(lambda: self._open_table(()).close())
             self._thread = stack.enter_context(ThreadPoolExecutor(1))
@@ -169,13 +171,21 @@ class PredictionWriter:
     def _add_detections(self, result: Result) -> int:
         """Returns the id of the first."""
         self._open_table(shown_items(result, result.roles))
-        first_id = self._detections.count + 1
-        self._detections.add(result.detection_rows(first_id))
+        first_id = self._detections.count + len(self._external) + 1
+        rows = result.detection_rows(first_id)
+        if result.external_places:
+            self._external.update(zip(result.external_places, rows, strict=True))
+        else:
+            self._detections.add(rows)
         self._images += 1
         self._objects += int((result.scores >= result.threshold).sum())
         self._threshold = result.threshold
         self._lacking.update(dict.fromkeys(result.roles.required_items if result.roles else (), 0))
         return first_id
+
+    def _add_external(self) -> None:
+        """A results file's rows wait until the end, to be written in that file's order."""
+        self._detections.add(self._external[place] for place in sorted(self._external))
 
     def _add_people(self, rows: Sequence[Row]) -> None:
         self._people.add(rows)

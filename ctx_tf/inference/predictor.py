@@ -234,6 +234,7 @@ class Predictor:
             image_id=job.external.image_id,
             explanation=why,
             external_rows=boxes.rows if isinstance(boxes, ExternalDetections) else (),
+            external_places=job.external.places,
         )
         if roles and isinstance(boxes, ExternalDetections):
             own = self.roles if task == "rescore" else None

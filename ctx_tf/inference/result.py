@@ -38,6 +38,8 @@ class Result(Detections):
     explanation: "Explanation | None" = field(default=None, repr=False)
     external_rows: Sequence[Row] = field(default=(), repr=False)
     """For each detection, the row of a results file that it came from."""
+    external_places: Sequence[int] = field(default=(), repr=False)
+    """And that row's place in the file."""
 
     @property
     def people(self) -> list[Row]:
@@ -90,8 +92,13 @@ class Result(Detections):
         return to_supervision(self, self.external_rows)
 
     def select(self, indices: NDArray[Any]) -> Self:
-        rows = [self.external_rows[index] for index in indices] if self.external_rows else ()
-        return replace(super().select(indices), external_rows=rows)
+        rows: Any
+        places: Any
+        rows, places = (
+            [values[index] for index in indices] if values else []
+            for values in (self.external_rows, self.external_places)
+        )
+        return replace(super().select(indices), external_rows=rows, external_places=places)
 
     def _tags(self) -> Mapping[int, str]:
         return {}

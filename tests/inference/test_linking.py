@@ -109,6 +109,23 @@ def test_the_command_loads_no_model(tmp_path, monkeypatch):
         ctx_tf.link(["gone.png"], [record(SITE)])
 
 
+def test_a_files_order_stays_though_it_mixes_its_images(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in "a.png", "b.png":
+        Image.fromarray(IMAGE).save(name)
+    rows = [
+        {"file_name": file, "category": name, "bbox": to_xywh(box)[0].tolist(), "score": score}
+        for name, box, score in SITE[:2]
+        for file in ("b.png", "a.png")
+    ]
+    Path("results.json").write_text(json.dumps(rows))
+    assert main(["predict", "--images=.", "--results=results.json", "--output_dir=out"]) == 0
+    found = json.loads(Path("out/detections.json").read_text())
+    assert [{key: row[key] for key in rows[0]} for row in found] == rows
+    assert [row["attached_to"] for row in found] == [found[2]["id"], found[3]["id"], None, None]
+    assert len({row["id"] for row in found}) == 4
+
+
 def test_items_are_known_by_their_last_words():
     items = ["Hard Hat", "safety_vests", "NO-Mask", "frisbee", "Gloves"]
     assert usual_items(["cat", "harvest", "hat stand", "dog", *items]) == items

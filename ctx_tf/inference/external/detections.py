@@ -65,8 +65,8 @@ def from_memory(
 
 def from_files(
     path: Path, images: Sequence[Path], categories: Sequence[Category], dataset: Dataset | None
-) -> list[ExternalDetections]:
-    """Each image's rows of a results file or folder. `dataset` says what their ids stand for."""
+) -> list[tuple[ExternalDetections, list[int]]]:
+    """Each image's rows and their places in a file or folder. `dataset` says what ids stand for."""
     results = load_rows(path)
     meant = labelled_images(results, dataset)
     if dataset:
@@ -90,7 +90,8 @@ def from_files(
         for i, own in enumerate(places)
     ]
     known = [(None, category.name) for category in dataset.categories] if dataset else []
-    return _in_classes(records, categories, path, [*results.kinds, *known])
+    found = _in_classes(records, categories, path, [*results.kinds, *known])
+    return list(zip(found, places, strict=True))
 
 
 def _in_classes(

@@ -29,6 +29,8 @@ class ExternalBoxes(NamedTuple):
     boxes: Proposed | ExternalDetections | None = None
     image_id: Id | None = None
     """The id that the boxes' file gives the image."""
+    places: Sequence[int] = ()
+    """Of its rows in that file."""
 
 
 def read_external_boxes(
@@ -75,8 +77,10 @@ def read_external_boxes(
         return _read_proposals(files, paths, categories, file_proposer, dataset, box_order)
     if len(files) > 1:
         raise UserError("Pass one results file for all the images.")
-    found = from_files(files[0], paths, categories, dataset)
-    return [ExternalBoxes(own, own.rows[0].get("image_id") if own.rows else None) for own in found]
+    return [
+        ExternalBoxes(own, own.rows[0].get("image_id") if own.rows else None, places)
+        for own, places in from_files(files[0], paths, categories, dataset)
+    ]
 
 
 def _is_path(value: Any) -> bool:
