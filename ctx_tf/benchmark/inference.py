@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -91,14 +92,14 @@ def contexts(model: str, images: str, kept: list[str]) -> Case:
 
 
 def with_contexts(whole: Detector, kept: Sequence[str]) -> Detector:
-    config = whole.get_config()
+    saved = keras.saving.serialize_keras_object(whole)
+    config = saved["config"]
     pairs = zip(whole.contexts, config["contexts"], strict=True)
-    config["contexts"] = [saved for context, saved in pairs if context.name in kept]
+    config["contexts"] = [own for context, own in pairs if context.name in kept]
     if len(config["contexts"]) < len(kept):
         raise UserError("This row needs a --model_dir with both contexts, from gin/full.gin.")
     with building():
-        detector = Detector.from_config(config)
-        detector.build()
+        detector = keras.saving.deserialize_keras_object(saved)
     copy_weights(whole, detector, detector.parts())
     return detector
 
