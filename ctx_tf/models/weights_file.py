@@ -44,7 +44,9 @@ def read_arrays(path: Path) -> tuple[Arrays, dict[str, Any]]:
 def _checksum(arrays: Arrays, text: str) -> str:
     value = zlib.crc32(text.encode())
     for name in sorted(arrays):
-        value = zlib.crc32(np.ascontiguousarray(arrays[name]).reshape(-1).view(np.uint8).data, value)
+        value = zlib.crc32(
+            np.ascontiguousarray(arrays[name]).reshape(-1).view(np.uint8).data, value
+        )
     return f"{value:08x}"
 
 
