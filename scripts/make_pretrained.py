@@ -7,10 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import ctx_tf
+from ctx_tf.data.item_names import OTHER_HELD
 from ctx_tf.data.readers import read_dataset
 from ctx_tf.data.scored_images import training_record
 from ctx_tf.data.splits import hold_out
-from ctx_tf.models import storage
+from ctx_tf.models import PersonContext, storage
 from ctx_tf.training.calibration import calibrate
 from ctx_tf.training.trainer import CALIBRATION_SEED, CALIBRATION_SHARE
 from ctx_tf.training.validation import Validator
@@ -42,6 +43,7 @@ def main() -> None:
     files = ["gin/detr.gin", *args.gin_file]
     model = ctx_tf.train(dataset, files, args.gin_params, args.model_dir, init_from=args.init_from)
     model.detector.configure(canvases=CANVASES)
+    model.detector.context(PersonContext).configure(other_add_ons=OTHER_HELD)
     calibration = hold_out(unseen, CALIBRATION_SHARE, CALIBRATION_SEED)[1]
     calibrate(Validator(model.trained, model.hardware), calibration)
     # Users' copies of these photos may be compressed otherwise, so their names are recorded too.

@@ -13,23 +13,24 @@ from ctx_tf.settings import settings_of
 
 logger = logging.getLogger(__name__)
 
-_FOR_EACH_OBJECT = {
+_FOR_EACH_FURTHER_OBJECT = {
     (Selection, "max_detections"): 1.25,
     (CloseLook, "max_people"): 1.25,
-    (Rpn, "count"): 3,
-    (Rpn, "candidates"): 4,
+    (Rpn, "count"): 2,
+    (Rpn, "candidates"): 3,
 }
-_ROUNDED_TO = 50
+_STEP = 50
 
 
 def raise_limits(examples: Sequence[Example]) -> None:
     """Where an image has more objects than may be detected, binds the limits that gin does not."""
     most = max(int((~example.crowd).sum()) for example in examples)
-    if most <= settings_of(Selection)["max_detections"].default:
+    beyond = most - settings_of(Selection)["max_detections"].default
+    if beyond <= 0:
         return
-    for (part, name), factor in _FOR_EACH_OBJECT.items():
-        limit = math.ceil(most * factor / _ROUNDED_TO) * _ROUNDED_TO
-        if limit > settings_of(part)[name].default and not is_bound(part.__name__, name):
+    for (part, name), factor in _FOR_EACH_FURTHER_OBJECT.items():
+        limit = settings_of(part)[name].default + math.ceil(beyond * factor / _STEP) * _STEP
+        if not is_bound(part.__name__, name):
             gin.bind_parameter(f"{part.__name__}.{name}", limit)
             logger.info(
                 "An image has %d objects, so %s.%s is %d.", most, part.__name__, name, limit

@@ -57,6 +57,10 @@ class Loop:
     checkpoint_seconds: NonNegative = 120
     validations: Natural = 2
 
+    @functools.cached_property
+    def validator(self) -> Validator:
+        return Validator(self.model, self.hardware, self.cache)
+
     def run(self, schedule: Schedule) -> None:
         """Runs a stage from its checkpoint, or else from its start, to its end."""
         stage = schedule.stage
@@ -120,8 +124,8 @@ class Loop:
             layer.adapt(*sample_pairs(self.views.examples, stage.flip, seed), seed)
 
     def _validate(self, stage: Stage, step: int) -> None:
-        detector, validator = self.model.detector, Validator(self.model, self.hardware, self.cache)
-        found = validator.detect(self.watched, "Validating", stage.learns)
+        detector = self.model.detector
+        found = self.validator.detect(self.watched, "Validating", stage.learns)
         limit = detector.selection.max_detections
         metrics = score(self.model.categories, self.watched, found, limit)
         if metrics["AP"] is not None:

@@ -37,7 +37,6 @@ from ctx_tf.training.plan import Planned, describe_data, describe_stage, plan_st
 from ctx_tf.training.run_dir import RunDir, stage_file
 from ctx_tf.training.stages import Stage
 from ctx_tf.training.transfer import start_from
-from ctx_tf.training.validation import Validator
 
 logger = logging.getLogger(__name__)
 
@@ -217,7 +216,7 @@ def _finish(
     loop: Loop, calibration: Sequence[Example], val: Sequence[Example], keep_images: bool
 ) -> dict[str, Any] | None:
     """Sets the operating threshold, then scores and draws the validation images."""
-    model, validator = loop.model, Validator(loop.model, loop.hardware, loop.cache)
+    model, validator = loop.model, loop.validator
     calibrate(validator, calibration, loop.views.examples[:_MOST_WATCHED])
     loop.run_dir.save_model(model)
     found, metrics = validator.assess(model.categories, val)

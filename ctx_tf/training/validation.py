@@ -1,8 +1,9 @@
 """Running the detector over labelled images, and scoring it."""
 
 import logging
+import operator
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -32,12 +33,15 @@ from ctx_tf.training.frozen_steps import FrozenSteps
 
 logger = logging.getLogger(__name__)
 
+_DETECTIONS = operator.attrgetter("detections")
+
 
 @dataclass(frozen=True)
 class Validator:
     model: TrainedDetector
     hardware: Hardware
     cache: FeatureCache | None = None
+    _runners: dict[Any, Runner] = field(default_factory=dict, init=False)
 
     def run(
         self,
@@ -53,6 +57,8 @@ class Validator:
         views = Views(examples, Canvases(detector.canvases), same_rows=self.hardware.xla)
         frozen = FrozenSteps(detector, work, self.cache, **options)
         runner = Runner(lambda batch: work(frozen.forward(batch)), frozen.specs, self.hardware)
+        if self.cache is None:  # The pass is then the same in every stage, and compiles once.
+            runner = self._runners.setdefault(work, runner)
         inputs = read_ahead(
             lambda view: frozen.load(views, view, views.rows([view])),
             map(View, range(len(examples))),
@@ -63,7 +69,7 @@ class Validator:
     def detect(
         self, examples: Sequence[Example], title: str, learns: Collection[str] = ()
     ) -> list[Detections]:
-        found = self.run(examples, lambda forward: forward.detections, title, learns=learns)
+        found = self.run(examples, _DETECTIONS, title, learns=learns)
         return [unpad(padded, self.model.categories, self.model.detector.items) for padded in found]
 
     def assess(

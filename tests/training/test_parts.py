@@ -100,7 +100,7 @@ def test_limits_follow_the_data_unless_they_are_set(objects, limits):
     with gin_config(bindings=["Rpn.count = 7"]):
         raise_limits([EXAMPLES[1], crowded])
         assert gin.get_bindings("Selection") == limits
-        assert gin.get_bindings("Rpn") == {"count": 7} | ({"candidates": 600} if limits else {})
+        assert gin.get_bindings("Rpn") == {"count": 7} | ({"candidates": 650} if limits else {})
 
 
 def test_schedules_follow_the_dataset_and_the_global_batch():

@@ -3,6 +3,7 @@
 B images, P people, A add-on classes, I items, D detections.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -30,6 +31,8 @@ from ctx_tf.structures.detections import Verdict
 from ctx_tf.structures.tensors import PaddedDetections, Tensors
 
 _SAME_PERSON_IOU = 0.5
+_UNLABELLED_AND_LACKING = 2 / 3
+"""The factor on the odds of `lacks` where no class marks absence, since labels also skip items."""
 _PERSON_WEIGHT = 0.7
 """The close look's share of a person's score. A second box, which it skips, keeps the rest."""
 
@@ -77,7 +80,7 @@ class CloseLook(Predictor):
         trained_people: Count = 8,
         dropout: Share = 0.15,
         weight: Share = 0.5,
-        temperature: Positive = 1.5,
+        temperature: Positive = 1.1,
         has_below: Share = 0.15,
         lacks_from: Share = 0.5,
         smallest_item: NonNegative = 7,
@@ -178,7 +181,8 @@ class CloseLook(Predictor):
         is_marked = tf.constant([item in base.absence_classes for item in base.items])
         worn = outcomes[..., WORN]
         lacks = tf.where(is_marked, outcomes[..., MARKED], outcomes[..., UNLABELLED])
-        p_lacks = tf.sigmoid((lacks - worn) / self.temperature)
+        doubt = tf.where(is_marked, 0.0, math.log(_UNLABELLED_AND_LACKING))
+        p_lacks = tf.sigmoid((lacks - worn) / self.temperature + doubt)
         boxes = tf.gather(expected["final"], list(map(base.add_ons.index, base.items)), axis=2)
         zoom = tf.minimum(tf.reduce_min(forward.original_size / forward.image_size, axis=-1), 1)
         pixels = tf.sqrt(box_ops.area(boxes)) * tf.cast(zoom, tf.float32)[:, None, None]
