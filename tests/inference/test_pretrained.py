@@ -18,6 +18,12 @@ def test_the_file_is_small_and_pins_the_weights_that_it_leaves_out():
         assert len(source.partition("@")[2]) == 40
 
 
+def test_it_knows_which_coco_photos_it_has_seen():
+    seen = storage.read_model(storage.PRETRAINED_DIR)[1]["run"]["trained_on"]["coco_ids"]
+    assert len(seen) == 2002
+
+
+@pytest.mark.slow
 def test_it_finds_a_person_and_her_tie():
     try:
         model = ctx_tf.load()
