@@ -12,7 +12,7 @@ import numpy as np
 import PIL.Image
 import pytest
 import tensorflow as tf
-from runs import arguments
+from runs import arguments, train
 
 import ctx_tf
 from ctx_tf.data.images import read_image
@@ -20,6 +20,7 @@ from ctx_tf.data.synthetic.scenes import generate_scenes
 from ctx_tf.hardware import Hardware
 from ctx_tf.inference.predictor import Predictor
 from ctx_tf.models import storage
+from ctx_tf.reporting.explanation import draw_explanation
 
 ROOT = Path(__file__).parents[1]
 
@@ -109,3 +110,30 @@ def test_a_context_in_the_users_own_file_needs_no_edit_to_the_package(tmp_path):
     serve = tf.saved_model.load(folder / "export" / "1").signatures["serving_default"]
     served = serve(inputs=tf.constant([(folder / "scenes" / rows[0]["file_name"]).read_bytes()]))
     assert float(served["detection_scores"][0, 0]) == pytest.approx(rows[0]["score"], abs=1e-4)
+
+
+@pytest.mark.slow
+def test_the_close_look_trains_explains_and_serves_its_verdicts(tmp_path, scenes):
+    tiny = ["PersonContext.predictor=@CloseLook()", "Dinov2.pretrained=None", "Dinov2.width=12"]
+    tiny += ["Dinov2.layers=(1,)", "CloseLook.grid=(6, 4)", "CloseLook.width=16"]
+    tiny += [
+        "CloseLook.max_people=4",
+        "CloseLook.smallest_item=0",
+        "add_ons/Stage.repeat_rare=True",
+    ]
+    steps = {"base": 150, "add_ons": 60, "context": 2, "links": 2}
+    assert train(tmp_path, "gin/person.gin", steps=steps, scenes=(60, 4), params=tiny) == 0
+    model = ctx_tf.load(tmp_path)
+    assert model.detector.parts()["add_ons"].temperature != 1.1
+    results = model.predict(scenes, 0, explain=True)
+    serve = tf.saved_model.load(model.export()).signatures["image_tensor"]
+    served = {name: x.numpy() for name, x in serve(inputs=tf.constant(np.stack(scenes))).items()}
+    items = json.loads((tmp_path / "export/1/assets.extra/items.json").read_text())["items"]
+    for row, result in enumerate(results):
+        for name, own in ("p_lacks", result.p_lacks), ("verdicts", result.verdicts):
+            expected = np.stack([own[item] for item in items], axis=-1)
+            np.testing.assert_allclose(
+                served[f"detection_{name}"][row, : len(result)], expected, atol=1e-3
+            )
+    assert np.isin(served["detection_verdicts"], [0, 1]).any()
+    assert draw_explanation(results[1].explanation).width > 256

@@ -204,7 +204,7 @@ def test_without_a_model_dir_the_pretrained_model_goes_to_runs(trained, tmp_path
     monkeypatch.setattr(
         export,
         "_write",
-        lambda model, folder, _: (folder / str(model.threshold)).mkdir(parents=True),
+        lambda model, folder, _: (folder / str(model.detector.threshold)).mkdir(parents=True),
     )
     monkeypatch.chdir(tmp_path)
     assert main(["export"]) == 0

@@ -121,6 +121,7 @@ def test_true_boxes_added_in_training_never_become_context(detector):
             )
 
 
+@pytest.mark.slow
 def test_mixed_precision_stays_near_and_keeps_boxes_in_32_bits(detector):
     with building("mixed_bfloat16"):
         mixed = small_detector(scene_context(), person_context(Linker()), policy="mixed_bfloat16")

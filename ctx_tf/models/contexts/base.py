@@ -25,6 +25,9 @@ class Context(Part):
         super().__init__(**kwargs)
         self._allow_non_tensor_positional_args = True
 
+    def get_build_config(self) -> None:
+        """The detector builds it. Built any earlier, it could make no layers in `attach`."""
+
     def attach(self, base: BaseDetector) -> None:
         """Makes the layers that depend on the detector, such as those with an output a class."""
 
