@@ -95,7 +95,11 @@ def test_a_context_in_the_users_own_file_needs_no_edit_to_the_package(tmp_path):
         script = ROOT / "scripts" / f"{command}.py"
         return subprocess.run([sys.executable, script, *flags], capture_output=True, text=True)
 
-    params = ["Detector.contexts=[@Brightness()]", "Brightness.width=4"]
+    params = [
+        "Detector.contexts=[@Brightness()]",
+        "Brightness.width=4",
+        "Selection.score_floor=0.0",
+    ]
     imports, model = f"--imports={example}", f"--model_dir={folder}"
     assert not run(*arguments(folder, "gin/lsc.gin", params=params), imports).returncode
     arrays, description = storage.read_model(folder)

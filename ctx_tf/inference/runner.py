@@ -70,8 +70,8 @@ class Runner:
 
     def _run(self, inputs: list[Any], count: int) -> list[Any]:
         inputs += inputs[-1:] * (count - len(inputs))
-        batch = tf.nest.map_structure(lambda *arrays: np.stack(arrays), *inputs)
         with explained_failures("choose_hardware.batch_size"):
+            batch = tf.nest.map_structure(lambda *arrays: tf.constant(np.stack(arrays)), *inputs)
             outputs = self._graph(count // self._hardware.replicas)(batch)
             flat = [None if x is None else x.numpy() for x in tf.nest.flatten(outputs)]
         rows = ([None if x is None else x[row] for x in flat] for row in range(count))

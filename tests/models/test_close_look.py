@@ -57,10 +57,23 @@ def test_joining_averages_the_two_opinions_of_an_object():
     looked = found_of(
         (HELMET, [2, 0, 12, 10], 0.3), (VEST, [50, 0, 60, 10], 0.7), (DOG, [9] * 4, 0.9)
     )
-    joined = join(found, *looked[:3], tf.constant([0.5, 0.7, 0, 0.5]))
+    joined = join(found, *looked[:3], tf.constant([[0.5, 0.7, 0, 0.5]]))
     assert joined.labels[0].numpy().tolist() == [DOG, HELMET, VEST, HELMET, 0]
     np.testing.assert_allclose(joined.scores, [[0.8, 0.6, 0.35, 0.1, 0]], atol=1e-6)
     np.testing.assert_allclose(joined.boxes[0, 1], [0.5, 0, 10.5, 10], atol=1e-6)
+
+
+@pytest.mark.parametrize(("looked_at", "score"), [(5, 0.27), (6, 0.9)])
+def test_people_beyond_the_limit_keep_their_scores(detector, looked_at, score):
+    expected = {
+        "person_scores": tf.ones([1, looked_at]),
+        "person_boxes": tf.constant([[[0.0, 0, 9, 30]] * looked_at]),
+        "final": tf.zeros([1, looked_at, 3, 4]),
+        "confidences": tf.zeros([1, looked_at, 3]),
+    }
+    found = found_of((PERSON, [50, 0, 70, 60], 0.9), rows=3)
+    joined = detector.parts()["add_ons"].refine(detector.forward(noise_inputs(1)), expected, found)
+    assert float(joined.scores[joined.boxes[..., 0] == 50][0]) == pytest.approx(score)
 
 
 @pytest.mark.parametrize(

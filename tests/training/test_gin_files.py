@@ -72,8 +72,10 @@ STEPS = 2
 
 
 def scenes(with_boxes):
-    """Two images to train on, one to calibrate and one to score."""
-    dataset, random = generate_scenes(3, 1), np.random.default_rng(0)
+    """Three images with people to train and calibrate on, and one to score."""
+    dataset, random = generate_scenes(6, 1), np.random.default_rng(0)
+    splits = {**dataset.splits, "train": dataset.splits["train"][1::2]}
+    dataset = dataclasses.replace(dataset, splits=splits)
 
     def proposed(example):
         boxes = np.tile(example.boxes, (2, 1)) + random.uniform(-1, 1, (2 * len(example.boxes), 4))

@@ -57,7 +57,7 @@ class CloseLook(Predictor):
         detr: Finds the people, if the owner is one of COCO's classes and the detector's trunk is
             its own. Otherwise, and for those whom it misses, the first pass does.
         grid: The (rows, columns) of cells in a crop.
-        max_people: The most people an image. Unless it is set, training raises it for crowded data.
+        max_people: The most people an image, which bounds memory. Any others are told `unsure`.
         person_threshold: Their least score.
         trained_people: The most detected people an image, and as many true ones, to train on.
         dropout: The share of the map's channels that a training step drops.
@@ -165,13 +165,16 @@ class CloseLook(Predictor):
         # Another detector's people are already one to a box.
         weights = {base.person: _PERSON_WEIGHT if forward.regions.logits is None else 0.0}
         weights |= dict.fromkeys(base.add_ons, float(self.weight))
+        # In a larger crowd, what it has not looked at must not lose by that.
+        looked_at = tf.math.count_nonzero(people, [1, 2], dtype=tf.int32)
+        has_seen_all = tf.cast(looked_at < self.people.max_detections, tf.float32)
         batch = shape_list(scores)[0]
         return join(
             found,
             box_ops.clip(tf.reshape(boxes, [batch, -1, 4]), forward.image_size),
             tf.reshape(scores, [batch, -1]),
             tf.reshape(labels, [batch, -1]),
-            tf.constant([weights.get(name, 0.0) for name in base.classes]),
+            has_seen_all[:, None] * [weights.get(name, 0.0) for name in base.classes],
         )
 
     def judge(

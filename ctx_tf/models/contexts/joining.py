@@ -25,7 +25,7 @@ def join(
 
     Args:
         boxes: [B, M, 4], with their scores and class indices.
-        weights: [K] the close look's share of the score for each class.
+        weights: [B, K] the close look's share of the score for each class.
     """
     count = shape_list(found.valid)[1]
     top, real = masked_top_k(scores, scores >= _LEAST_SCORE, 2 * count)
@@ -39,8 +39,8 @@ def join(
     claims = tf.one_hot(partner, count) * tf.cast(overlaps >= _SAME_OBJECT_IOU, tf.float32)
     claims *= tf.cast(tf.cumsum(claims, axis=1) == 1, tf.float32)  # The best detection's stands.
 
-    scores *= tf.gather(weights, labels)
-    own = found.scores * (1 - tf.gather(weights, found.labels))
+    scores *= batch_gather(weights, labels)
+    own = found.scores * (1 - batch_gather(weights, found.labels))
     other = batch_gather(scores, partner) * tf.reduce_max(claims, axis=-1)
     share = tf.math.divide_no_nan(other, own + other)[..., None]
     moved = found.boxes + share * (batch_gather(boxes, partner) - found.boxes)
