@@ -40,8 +40,13 @@ def start_from(detector: Detector, plan: Sequence[Planned], source: Path) -> lis
             f"{source} has trained the detector further than this run should start from. Use"
             f" --init_from={run['init_from']}, as it did."
         )
-    detector.load_pretrained()  # For the parts that the source lacks.
-    if missed := copy_weights(other.detector, detector, detector.parts().keys() - trained):
+    parts = detector.parts()
+    fetched = {
+        n for n in parts.keys() - other.detector.parts() if getattr(parts[n], "pretrained", 0)
+    }
+    for name in fetched:
+        parts[name].load_pretrained()
+    if missed := copy_weights(other.detector, detector, parts.keys() - trained - fetched):
         if "trunk" in missed:
             raise UserError(
                 f"{source} has another trunk than this config, so its weights do not fit."
@@ -93,11 +98,11 @@ def _by_label(
 ) -> NDArray | None:
     """The weight as it is, but for the rows and columns that the saved one has a label for."""
 
-    def shared(axis: int, mine: Sequence[Label] | None, theirs: Sequence[Label] | None) -> Any:
-        if mine is None or theirs is None:
+    def shared(axis: int, mine: Sequence[Label] | None, others: Sequence[Label] | None) -> Any:
+        if mine is None or others is None:
             is_alike = weight.shape[axis] == saved.shape[axis]
             return [np.arange(saved.shape[axis] * is_alike)] * 2
-        places = {(renamed.get(name, name), role): i for i, (name, role) in enumerate(theirs)}
+        places = {(renamed.get(name, name), role): i for i, (name, role) in enumerate(others)}
         pairs = [(i, places[label]) for i, label in enumerate(mine) if label in places]
         return np.array(pairs, int).reshape(-1, 2).T
 

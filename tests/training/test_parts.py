@@ -10,7 +10,7 @@ import gin
 import numpy as np
 import pytest
 import tensorflow as tf
-from detectors import local_scene, noise_inputs, person_context, small_detector
+from detectors import close_look, local_scene, noise_inputs, person_context, small_detector
 
 from ctx_tf import hardware
 from ctx_tf.config import gin_config, shipped_folder
@@ -228,6 +228,19 @@ def test_another_models_add_ons_are_matched_by_name():
     np.testing.assert_allclose(after.head_outputs.logits, before.head_outputs.logits, atol=1e-4)
     kinds = (d.parts()["links"].hidden[0].kernel.numpy()[-2:] for d in (source, ours))
     np.testing.assert_array_equal(next(kinds), next(kinds)[::-1])
+
+
+def test_only_the_pretrained_parts_that_the_other_model_lacks_are_fetched(tmp_path, monkeypatch):
+    source, ours, fetched = small_detector(), small_detector(close_look()), []
+    storage.save_model(storage.TrainedDetector(source, (), run={"finished": []}), tmp_path)
+    for name in "trunk", "person_trunk":
+        part = ours.parts()[name]
+        part.pretrained = name
+        monkeypatch.setattr(
+            type(part), "load_pretrained", lambda own: fetched.append(own.pretrained)
+        )
+    start_from(ours, [], tmp_path)
+    assert fetched == ["person_trunk"]
 
 
 def test_a_full_disk_leaves_the_earlier_file(tmp_path, monkeypatch):
