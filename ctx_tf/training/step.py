@@ -79,8 +79,10 @@ class Stepper:
         return terms, stop
 
     def check_weights(self) -> None:
-        """Call it before saving. A loss can stay finite on ruined weights: oneDNN's ReLU makes 0 of
-        NaN. Below this size a weight cannot overflow a layer without that showing in the gradient.
+        """Call it before saving, since a loss can stay finite on ruined weights.
+
+        oneDNN's fused dense layer and ReLU makes 0 of NaN. Below this size, a weight cannot
+        overflow a layer without that showing in the gradient.
         """
         for name, weight in weights_of(self._detector, self._schedule.stage.learns).items():
             if not np.abs(weight.numpy()).max(initial=0) <= _LARGEST_WEIGHT:
