@@ -208,5 +208,5 @@ def test_without_a_model_dir_the_pretrained_model_goes_to_runs(trained, tmp_path
     )
     monkeypatch.chdir(tmp_path)
     assert main(["export"]) == 0
-    threshold = storage.read_model(trained)[1]["threshold"]
+    threshold = json.loads((trained / "metrics.json").read_text())["threshold"]
     assert (tmp_path / "runs" / "export" / "1" / str(threshold)).is_dir()
