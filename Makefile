@@ -11,7 +11,8 @@ GIN = gin/lsc.gin
 DATA =
 ARGS =
 
-DOCUMENTED = ctx_tf ctx_tf.layers ctx_tf.models ctx_tf.training ctx_tf.hardware \
+DOCUMENTED = ctx_tf.api ctx_tf.inference.predictor ctx_tf.inference.result ctx_tf.inference.linking \
+	ctx_tf.layers ctx_tf.models ctx_tf.training ctx_tf.hardware \
 	ctx_tf.data.attachments ctx_tf.data.synthetic.scenes ctx_tf.structures ctx_tf.evaluation
 
 BIN = .venv/bin
