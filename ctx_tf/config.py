@@ -10,7 +10,7 @@ from typing import Any, TextIO
 
 import gin
 
-from ctx_tf.errors import UserError
+from ctx_tf.errors import UserError, own_message
 from ctx_tf.files import PathLike, local_path
 from ctx_tf.settings import check_setting
 
@@ -43,12 +43,9 @@ def gin_config(files: Sequence[PathLike] = (), bindings: Sequence[str] = ()) -> 
             _check()
             yield
         except UserError as error:
-            # gin appends the chain of configurables to any exception that passes through one.
-            if "\n  In call to configurable" not in str(error):
+            if own_message(error) == str(error):
                 raise
-            raise UserError(
-                str(error).partition("\n  In call to configurable")[0]
-            ) from error.__cause__
+            raise UserError(own_message(error)) from error.__cause__
         finally:
             for state, host in zip(states, hosts, strict=True):
                 state.clear()

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import ctx_tf.cli
-from ctx_tf.errors import UserError
+from ctx_tf.errors import UserError, own_message
 
 ENVIRONMENT_DEFAULTS = {
     "KERAS_BACKEND": "tensorflow",
@@ -58,8 +58,7 @@ def _logging_to_stderr() -> Iterator[None]:
 def _describe(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
-    # gin appends the chain of configurables to any exception that passes through one.
-    return str(error).partition("\n  In call to configurable")[0]
+    return own_message(error)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
