@@ -15,9 +15,9 @@ from ctx_tf.benchmark.materials import DEFAULT_CONFIG, examples_in, facts_of, sa
 from ctx_tf.benchmark.worker import Case
 from ctx_tf.config import gin_config
 from ctx_tf.data.canvas import Canvases
-from ctx_tf.data.inputs import Views
 from ctx_tf.data.readers import read_dataset
 from ctx_tf.data.splits import with_validation
+from ctx_tf.data.views import Views
 from ctx_tf.hardware import Hardware, choose_hardware
 from ctx_tf.models import Detector
 from ctx_tf.models.storage import load_model

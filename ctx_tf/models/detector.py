@@ -189,7 +189,7 @@ class Detector(Configured, keras.Model):
         boxes = tf.constant([[[6.0, 12, 38, 58], [14, 13, 26, 22]]])
         boxes, valid = tf.tile(boxes, [1, count, 1])[:, :count], tf.range(count)[None] < 2
         labels, scores = tf.zeros([1, count], tf.int32), tf.fill([1, count], 0.9)
-        truth = Truth(boxes, labels, valid, tf.zeros_like(valid), labels - 1)
+        truth = Truth(boxes, labels, valid, valid & False, labels - 1, valid & False)
         return {
             "image": tf.cast(noise, tf.uint8),
             "image_size": tf.constant([[side, side]]),

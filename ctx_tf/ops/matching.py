@@ -24,6 +24,8 @@ class Truth(NamedTuple):
     crowd: tf.Tensor
     owners: tf.Tensor
     """[B, G] index of each object's person, or -1."""
+    truncated: tf.Tensor
+    """[B, G] marks objects that augmentation cut, or robbed of an add-on."""
 
 
 class Matches(NamedTuple):

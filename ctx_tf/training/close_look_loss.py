@@ -69,6 +69,7 @@ class CloseLookLoss(Objective):
         shown = tf.math.divide_no_nan(box_ops.area(boxes), box_ops.area(whole))
         shown = tf.where(tf.reduce_any(owned, axis=2), shown, -1.0)
         is_cut = tf.reduce_any(crops["frames"] != box_ops.whole(forward.image_size), -1, True)
+        is_cut |= batch_gather(truth.truncated, person)[..., None]
         outcomes, known = self._outcomes(forward, shown, is_cut)
 
         targets, centres = (

@@ -7,7 +7,8 @@ from typing import Any
 import tensorflow as tf
 
 from ctx_tf.data.digests import digest
-from ctx_tf.data.inputs import Inputs, View, Views, input_specs
+from ctx_tf.data.inputs import Inputs, input_specs
+from ctx_tf.data.views import View, Views
 from ctx_tf.inference.runner import trace
 from ctx_tf.layers.base import describe
 from ctx_tf.models import Detector, ForwardPass
@@ -154,11 +155,9 @@ class FrozenSteps:
         return digest([describe(self._detector.parts().get(part)), weights])
 
     def _entry(self, name: str, views: Views, view: View) -> str:
-        example = views.examples[view.number]
-        place = views.canvases.fit(example.height, example.width)
         read = sorted(self._behind(name) & {"truth", "external_boxes"})
         boxes = [self._boxes(kind, views, view) for kind in read]
-        return digest([views.digests[view.number], view.flipped, place, boxes])
+        return digest([views.identity(view), boxes])
 
     def _boxes(self, name: str, views: Views, view: View) -> Any:
         if name == "truth":

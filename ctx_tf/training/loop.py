@@ -5,17 +5,17 @@ import itertools
 import logging
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import gin
 import tensorflow as tf
 from tqdm import tqdm
 
+from ctx_tf.data.batches import make_dataset, training_batches
 from ctx_tf.data.dataset import Example
 from ctx_tf.data.digests import digest
-from ctx_tf.data.inputs import Views
-from ctx_tf.data.pipeline import make_dataset, training_batches
+from ctx_tf.data.views import Views
 from ctx_tf.errors import UserError
 from ctx_tf.evaluation.coco import score
 from ctx_tf.hardware import Hardware
@@ -139,8 +139,10 @@ def iterate(
     frozen: FrozenSteps, views: Views, schedule: Schedule, hardware: Hardware, seed: int, start: int
 ) -> Iterator[Any]:
     """A distributed iterator over a stage's batches from step `start` on."""
-    size, flip = schedule.batch_size, schedule.stage.flip and views.mirrored is not None
-    endless = enumerate(training_batches(views, size, flip, seed, schedule.stage.repeat_rare), seed)
+    stage = schedule.stage
+    size, flip = schedule.batch_size, stage.flip and views.mirrored is not None
+    views = replace(views, augmentation=stage.augmentation, repeat_rare=stage.repeat_rare)
+    endless = enumerate(training_batches(views, size, flip, seed), seed)
     batches = list(itertools.islice(endless, start, schedule.steps))
     frozen.fill(views, (view for _, batch in batches for view in batch))
     load = functools.partial(frozen.load, views)

@@ -53,6 +53,7 @@ class AddOnLoss(Objective):
         owned = (truth.owners[:, None] == chosen[..., None]) & valid[..., None]
         owned = owned[..., None] & context.kinds(truth.labels)[:, None]  # [B, P, G, A]
         present = tf.reduce_any(owned, axis=2)
+        known = present | (valid & ~batch_gather(truth.truncated, chosen))[..., None]
         largest = tf.argmax(tf.where(owned, box_ops.area(truth.boxes)[:, None, :, None], -1.0), 2)
         final = box_ops.encode(batch_gather(truth.boxes, largest), people[:, :, None])
 
@@ -61,9 +62,7 @@ class AddOnLoss(Objective):
 
         guesses = predictor.guess(forward, people, valid, refine=present)
         terms = {
-            "add_on_presence": masked_sum(
-                losses.binary_nll(present, guesses.logits), valid[..., None]
-            ),
+            "add_on_presence": masked_sum(losses.binary_nll(present, guesses.logits), known),
             "add_on_box": box_loss(guesses.final, final),
         }
         if predictor.steps == 2:

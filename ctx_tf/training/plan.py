@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ctx_tf.data.digests import digest, label_arrays, proposed_arrays
-from ctx_tf.data.inputs import Views
+from ctx_tf.data.views import Views
 from ctx_tf.errors import UserError
 from ctx_tf.hardware import Hardware
 from ctx_tf.layers.base import describe
@@ -35,7 +35,7 @@ def describe_data(detector: Detector, views: Views) -> str:
 
 def describe_stage(schedule: Schedule) -> dict[str, Any]:
     objectives = {type(o).__name__: dataclasses.asdict(o) for o in schedule.stage.objectives}
-    settings = {**vars(schedule.stage), "objectives": objectives}
+    settings = dataclasses.asdict(schedule.stage) | {"objectives": objectives}
     return dict(describe({**settings, "global_batch": schedule.batch_size}))
 
 

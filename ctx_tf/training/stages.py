@@ -8,6 +8,7 @@ from typing import Any, Literal
 import keras
 import tensorflow as tf
 
+from ctx_tf.data.augmentation import Augmentation
 from ctx_tf.errors import UserError
 from ctx_tf.settings import Count, Natural, NonNegative, Positive, configurable
 from ctx_tf.training.objectives import Objective
@@ -44,6 +45,7 @@ class Stage:
         rate_factors: (part, factor) pairs for parts that learn at another rate.
         clip_norm: The limit on the norm of the whole gradient.
         flip: Show each image mirrored half of the time. Left and right classes then swap.
+        augmentation: None shows the images as they are.
         repeat_rare: Draw images with a rare class up to four times as often.
         fits_relations: Start by fitting the relation clusters to training pairs.
     """
@@ -62,6 +64,7 @@ class Stage:
     rate_factors: Sequence[tuple[str, NonNegative]] = ()
     clip_norm: Positive = 10.0
     flip: bool = True
+    augmentation: Augmentation | None = None
     repeat_rare: bool = False
     fits_relations: bool = False
 

@@ -14,9 +14,9 @@ from ctx_tf.data.class_pairs import mirrored_labels
 from ctx_tf.data.dataset import Dataset, Example
 from ctx_tf.data.digests import digest
 from ctx_tf.data.images import read_image, verify_images
-from ctx_tf.data.inputs import Views
 from ctx_tf.data.scored_images import training_record
 from ctx_tf.data.splits import hold_out, with_validation
+from ctx_tf.data.views import Views
 from ctx_tf.errors import UserError
 from ctx_tf.evaluation import outputs
 from ctx_tf.files import OutputFolder

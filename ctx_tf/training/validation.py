@@ -12,9 +12,9 @@ import tensorflow as tf
 from ctx_tf.data.attachments import known_roles, paper_add_ons
 from ctx_tf.data.canvas import Canvases
 from ctx_tf.data.dataset import Category, Example
-from ctx_tf.data.inputs import View, Views
 from ctx_tf.data.names import match_classes
 from ctx_tf.data.pipeline import read_ahead
+from ctx_tf.data.views import View, Views
 from ctx_tf.errors import UserError
 from ctx_tf.evaluation import outputs
 from ctx_tf.evaluation.person import predictor_ap

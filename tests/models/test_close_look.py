@@ -34,7 +34,8 @@ def found_of(*things, rows=None):
 
 def truth_of(things, owners):
     found = found_of(*((*thing, 1.0) for thing in things))
-    return Truth(found.boxes, found.labels, found.valid, ~found.valid, tf.constant([owners]))
+    never = ~found.valid
+    return Truth(found.boxes, found.labels, found.valid, never, tf.constant([owners]), never)
 
 
 def test_each_person_gets_one_box_and_the_first_pass_adds_only_whom_detr_missed():

@@ -112,7 +112,7 @@ def test_true_boxes_added_in_training_never_become_context(detector):
         tf.concat([plain.regions.boxes + d for d in (0.5, 1, 2)], 1),
         tf.ones([2, 36], bool),
     )
-    with_truth = detector.forward(inputs | {"truth": Truth(boxes, None, real, None, None)}, True)
+    with_truth = detector.forward(inputs | {"truth": Truth(boxes, None, real, *[None] * 3)}, True)
     assert with_truth.head_outputs.logits.shape[1] == 48
     for name, output in plain.context_outputs.items():
         for key, value in output.intermediates.items():

@@ -110,7 +110,8 @@ def test_verdicts_follow_what_each_person_owns(absence, verdicts, p_lacks):
 
 def truth_of(things, owners):
     labels, boxes = (tf.constant([list(values)]) for values in list(zip(*things, strict=True))[:2])
-    return Truth(tf.cast(boxes, tf.float32), labels, labels >= 0, labels < 0, tf.constant([owners]))
+    fields = tf.cast(boxes, tf.float32), labels, labels >= 0, labels < 0, tf.constant([owners])
+    return Truth(*fields, labels < 0)
 
 
 @pytest.mark.parametrize(("owner", "column"), [(0, 0), (1, 1), (-1, -1)])

@@ -9,7 +9,7 @@ from ctx_tf.ops.matching import Truth, match, sample
 def truth_of(boxes, valid, crowd):
     zeros = tf.zeros([1, len(boxes)], tf.int32)
     return Truth(
-        tf.constant([boxes], "float32"), zeros, *map(tf.constant, ([valid], [crowd])), zeros
+        tf.constant([boxes], "float32"), zeros, *map(tf.constant, ([valid], [crowd])), zeros, None
     )
 
 
@@ -59,7 +59,7 @@ def test_many_objects_match_as_in_one_table_of_overlaps(xla):
     real = np.arange(70) < [[53], [20]]
     crowd = real & (np.arange(70) % 9 == 7)
     zeros = np.zeros((2, 70), np.int32)
-    truth = Truth(objects, zeros, real & ~crowd, crowd, zeros)
+    truth = Truth(objects, zeros, real & ~crowd, crowd, zeros, None)
     found = run(lambda b, t: match(b[None], t, 0.5, (0, 0.2), True), boxes, truth, xla=xla)
 
     overlaps = np.array([[[references.iou(x, y) for y in boxes] for x in row] for row in objects])

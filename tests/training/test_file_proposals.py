@@ -12,10 +12,10 @@ from scipy.io import savemat
 from ctx_tf.cli.main import main
 from ctx_tf.data.canvas import Canvases
 from ctx_tf.data.coco_writer import to_coco
-from ctx_tf.data.inputs import View, Views
 from ctx_tf.data.proposals import Proposed
 from ctx_tf.data.results import to_xywh
 from ctx_tf.data.synthetic.scenes import CLASSES, generate_scenes
+from ctx_tf.data.views import View, Views
 from ctx_tf.errors import UserError
 from ctx_tf.evaluation.coco import overlaps
 from ctx_tf.hardware import choose_hardware

@@ -14,11 +14,13 @@ from detectors import close_look, local_scene, noise_inputs, person_context, sma
 
 from ctx_tf import hardware
 from ctx_tf.config import gin_config, shipped_folder
+from ctx_tf.data.batches import make_dataset, training_batches
 from ctx_tf.data.canvas import Canvases
 from ctx_tf.data.dataset import Category
-from ctx_tf.data.inputs import View, Views, input_specs
-from ctx_tf.data.pipeline import make_dataset, read_ahead, training_batches
+from ctx_tf.data.inputs import input_specs
+from ctx_tf.data.pipeline import read_ahead
 from ctx_tf.data.synthetic.scenes import generate_scenes
+from ctx_tf.data.views import View, Views
 from ctx_tf.files import write_atomically
 from ctx_tf.layers import RelationContext
 from ctx_tf.models import Linker, storage
@@ -124,9 +126,8 @@ def test_the_detection_and_presence_losses_on_known_scores():
     regions = Regions(boxes, valid, valid, features, features[:, :1])
     logits = tf.math.log(tf.constant([[[0.5, 0.1, 0.2, 0.1, 0.1]] * 4]))
     masks = tf.constant([[True, False]]), tf.constant([[False, True]])
-    truth = Truth(
-        tf.constant([[[2.0, 0, 12, 10], [60, 0, 90, 30]]]), tf.constant([[1, 2]]), *masks, None
-    )
+    objects = tf.constant([[[2.0, 0, 12, 10], [60, 0, 90, 30]]])
+    truth = Truth(objects, tf.constant([[1, 2]]), *masks, None, None)
     outputs = HeadOutputs(logits, tf.zeros([1, 4, 1, 4]))
     forward = detector.forward({"regions": regions, "head_outputs": outputs, "truth": truth})
     terms = DetectionLoss(knee=1, positive_weight=10, box_weight=5)(detector, forward)

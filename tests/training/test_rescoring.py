@@ -30,7 +30,7 @@ def loss_of():
 
 
 def truth(valid, crowd):
-    fields = np.float32([OBJECT, CROWD]), np.int32([2, 2]), valid, crowd, [-1, -1]
+    fields = np.float32([OBJECT, CROWD]), np.int32([2, 2]), valid, crowd, [-1, -1], [False] * 2
     return Truth(*(tf.constant(field)[None] for field in fields))
 
 
