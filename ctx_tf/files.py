@@ -26,6 +26,11 @@ def local_path(path: PathLike) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111, it leaves an unknown "~name" as it is
 
 
+def cache_folder() -> Path:
+    """Ours among the user's caches. Losing any of it is harmless."""
+    return local_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "ctx_tf"
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Gives a file to write, which replaces `path` if the block ends well. One writer at a time."""

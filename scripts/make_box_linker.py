@@ -31,7 +31,7 @@ from ctx_tf.data.nearest import Boxes, box_distances, sizes
 from ctx_tf.data.readers import read_dataset
 from ctx_tf.models.contexts.box_linker import LAYERS, WEIGHTS_FILE, correction, pair_features
 from ctx_tf.models.contexts.linker import with_no_owner
-from ctx_tf.models.weights_file import Arrays, write_arrays
+from ctx_tf.weights_file import Arrays, write_arrays
 
 WIDTH, STEPS, BATCH, CANDIDATES = 48, 7000, 256, 8
 NOISY_COPIES = 1

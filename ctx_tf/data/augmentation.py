@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from ctx_tf.ops.images import MEAN
+from ctx_tf.colours import MEAN
 from ctx_tf.settings import Count, Positive, Share, configurable
 
 MOSAIC_TILES = 4

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from ctx_tf.data.inputs import Inputs
+from ctx_tf.data.canvas import Inputs
 from ctx_tf.data.pipeline import LOADERS
 from ctx_tf.data.views import View, Views
 

@@ -4,10 +4,9 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import scipy  # Its parts load when they are first used, which predicting never does.
 from numpy.typing import NDArray
 from pycocotools import mask as rle_api
-from scipy.spatial import KDTree
-from scipy.spatial.distance import directed_hausdorff
 
 from ctx_tf.data.dataset import Example
 
@@ -27,7 +26,9 @@ class Mask:
     def distance_to(self, other: "Mask") -> float:
         """Eq. 1: the farthest that any pixel of this mask is from the other."""
         outside = self._pixels[~other._holds(self._pixels)]
-        return directed_hausdorff(outside, other._edge)[0] if len(outside) else 0.0
+        if not len(outside):
+            return 0.0
+        return scipy.spatial.distance.directed_hausdorff(outside, other._edge)[0]
 
     def is_within(self, gap: float, other: "Mask") -> bool:
         """Whether some pixel of this mask is at most `gap` from the other, or next to it."""
@@ -37,7 +38,7 @@ class Mask:
         if np.isinf(gap) or other._holds(self._pixels).any():
             return True
         return bool(
-            KDTree(other._edge, balanced_tree=False, compact_nodes=False)
+            scipy.spatial.KDTree(other._edge, balanced_tree=False, compact_nodes=False)
             .query(self._edge, distance_upper_bound=gap + 1)[0]
             .min()
             <= gap

@@ -1,12 +1,13 @@
 """Loading images ahead of their use."""
 
 import collections
-import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-LOADERS = min(os.cpu_count() or 1, 16)
+from ctx_tf import processor
+
+LOADERS = min(processor.cores(), 16)
 _PIXELS_AHEAD = 64_000_000
 
 Item = TypeVar("Item")
@@ -14,13 +15,16 @@ Loaded = TypeVar("Loaded")
 
 
 def read_ahead(
-    load: Callable[[Item], Loaded], items: Iterable[Item], pixels_of: Callable[[Item], int]
+    load: Callable[[Item], Loaded],
+    items: Iterable[Item],
+    pixels_of: Callable[[Item], int],
+    threads: int = LOADERS,
 ) -> Iterator[Loaded]:
     """`map(load, items)`, run in threads a few images ahead. Large images count as many."""
     pending = collections.deque[tuple[Future[Loaded], int]]()
-    with ThreadPoolExecutor(LOADERS) as pool:
+    with ThreadPoolExecutor(threads) as pool:
         for item in items:
-            pixels = max(pixels_of(item), _PIXELS_AHEAD // (2 * LOADERS))
+            pixels = max(pixels_of(item), _PIXELS_AHEAD // (2 * threads))
             while pending and pixels + sum(size for _, size in pending) > _PIXELS_AHEAD:
                 yield pending.popleft()[0].result()
             pending.append((pool.submit(load, item), pixels))

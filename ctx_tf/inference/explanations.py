@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from ctx_tf.data.inputs import Inputs
+from ctx_tf.data.canvas import Inputs
 from ctx_tf.models.contexts.local_scene import LocalSceneContext
 from ctx_tf.models.contexts.person import PersonContext
 from ctx_tf.models.detector import Detector

@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ctx_tf.data.attachments import Roles, with_required_items
-from ctx_tf.data.canvas import Canvases
+from ctx_tf.data.canvas import Canvases, Inputs, image_inputs
 from ctx_tf.data.dataset import Proposed
 from ctx_tf.data.images import ImageLike, image_size, read_image
-from ctx_tf.data.inputs import Inputs, image_inputs, input_specs
+from ctx_tf.data.inputs import input_specs
 from ctx_tf.data.pipeline import read_ahead
 from ctx_tf.data.proposals import external_boxes, tidied
 from ctx_tf.errors import UserError

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
+from ctx_tf.data.canvas import Inputs
 from ctx_tf.data.dataset import Category
-from ctx_tf.data.inputs import Inputs
 from ctx_tf.hardware import Hardware, explained_failures
 from ctx_tf.structures.detections import Detections
 from ctx_tf.structures.tensors import PaddedDetections

@@ -15,7 +15,7 @@ from ctx_tf.data.dataset import Category
 from ctx_tf.errors import UserError
 from ctx_tf.layers.base import building, named_weights
 from ctx_tf.models.detector import Detector
-from ctx_tf.models.weights_file import Arrays, read_arrays, write_arrays
+from ctx_tf.weights_file import Arrays, read_arrays, write_arrays
 
 FORMAT_VERSION = 2
 MODEL_FILE = "model.safetensors"

@@ -4,12 +4,15 @@ B images, N boxes, K classes, F features, D detections, I items. Boxes are (x1, 
 canvas pixels, and class 0 of the logits is the background.
 """
 
+from __future__ import annotations
+
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import tensorflow as tf
+if TYPE_CHECKING:  # A converted model fills these with NumPy arrays, and imports no TensorFlow.
+    import tensorflow as tf
 
-Tensors = dict[str, tf.Tensor]
+Tensors = dict[str, "tf.Tensor"]
 
 
 class Proposals(NamedTuple):
@@ -79,7 +82,9 @@ class PaddedDetections(NamedTuple):
         labels: tf.Tensor,
         regions: tf.Tensor,
         valid: tf.Tensor,
-    ) -> "PaddedDetections":
+    ) -> PaddedDetections:
+        import tensorflow as tf
+
         links = tf.zeros_like(labels) - 1, tf.zeros_like(scores)
         no_items = links[1][..., None][..., :0], links[0][..., None][..., :0]
         return cls(boxes, scores, labels, regions, valid, *links, *no_items)

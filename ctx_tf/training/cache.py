@@ -14,8 +14,8 @@ import gin
 
 from ctx_tf.errors import UserError
 from ctx_tf.files import local_path
-from ctx_tf.models.weights_file import Arrays, encode_arrays, read_arrays
 from ctx_tf.settings import NonNegative
+from ctx_tf.weights_file import Arrays, encode_arrays, read_arrays
 
 logger = logging.getLogger(__name__)
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from ctx_tf.data.canvas import Inputs
 from ctx_tf.data.digests import digest
-from ctx_tf.data.inputs import Inputs, input_specs
+from ctx_tf.data.inputs import input_specs
 from ctx_tf.data.views import View, Views
 from ctx_tf.inference.runner import trace
 from ctx_tf.layers.base import describe

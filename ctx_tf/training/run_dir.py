@@ -12,7 +12,7 @@ import tensorflow as tf
 from ctx_tf.errors import UserError
 from ctx_tf.files import write_atomically
 from ctx_tf.models import storage
-from ctx_tf.models.weights_file import Arrays, read_arrays, write_arrays
+from ctx_tf.weights_file import Arrays, read_arrays, write_arrays
 
 CHECKPOINT_FILE = "checkpoint.safetensors"
 CONFIG_FILE = "config.gin"

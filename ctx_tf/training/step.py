@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from ctx_tf.data.inputs import Inputs
+from ctx_tf.data.canvas import Inputs
 from ctx_tf.errors import UserError
 from ctx_tf.hardware import Hardware
 from ctx_tf.models import Detector, ForwardPass

@@ -26,7 +26,6 @@ from ctx_tf.layers.base import building, describe
 from ctx_tf.models import Detector, storage
 from ctx_tf.models.proposals.files import ProposalFiles
 from ctx_tf.models.storage import TrainedDetector
-from ctx_tf.models.weights_file import read_arrays
 from ctx_tf.reporting.drawing import contact_sheet, draw_detections
 from ctx_tf.settings import Natural, Share
 from ctx_tf.training.cache import FeatureCache
@@ -37,6 +36,7 @@ from ctx_tf.training.plan import Planned, describe_data, describe_stage, plan_st
 from ctx_tf.training.run_dir import RunDir, stage_file
 from ctx_tf.training.stages import Stage
 from ctx_tf.training.transfer import start_from
+from ctx_tf.weights_file import read_arrays
 
 logger = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from ctx_tf.export import saved_model as export
 from ctx_tf.export import signatures
 from ctx_tf.export.box_inputs import BoxInputs
 from ctx_tf.models import FileProposer, storage
-from ctx_tf.models.weights_file import write_arrays
+from ctx_tf.weights_file import write_arrays
 
 COUNT, SIZE = 20, (400, 330)
 _rng = np.random.default_rng(0)

@@ -16,9 +16,9 @@ from ctx_tf.models.contexts.peers import Peers
 from ctx_tf.models.contexts.scene_prior import ScenePrior
 from ctx_tf.models.heads.box_head import BoxCoder
 from ctx_tf.models.heads.selection import Selection
-from ctx_tf.models.weights_file import write_arrays
 from ctx_tf.ops.matching import Truth
 from ctx_tf.structures.tensors import HeadOutputs, Proposals
+from ctx_tf.weights_file import write_arrays
 
 FOLDER = Path(__file__).parent
 

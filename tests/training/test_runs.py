@@ -15,8 +15,8 @@ import pytest
 from runs import arguments, train
 
 from ctx_tf.models import storage
-from ctx_tf.models.weights_file import read_arrays
 from ctx_tf.training.run_dir import CHECKPOINT_FILE
+from ctx_tf.weights_file import read_arrays
 
 pytestmark = pytest.mark.slow
 

@@ -7,8 +7,8 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from ctx_tf.data.canvas import Inputs
 from ctx_tf.data.dataset import Proposed
-from ctx_tf.data.inputs import Inputs
 from ctx_tf.data.proposals import external_boxes
 from ctx_tf.inference.explanations import class_scores
 from ctx_tf.models import ForwardPass

@@ -17,11 +17,11 @@ from ctx_tf.models.contexts.linker import (
     nearest_people,
     with_no_owner,
 )
-from ctx_tf.models.weights_file import Arrays, read_arrays
 from ctx_tf.ops import boxes as box_ops
 from ctx_tf.ops import relations
 from ctx_tf.ops.tensors import batch_gather
 from ctx_tf.structures.tensors import PaddedDetections
+from ctx_tf.weights_file import Arrays, read_arrays
 
 WEIGHTS_FILE = Path(__file__).parents[2] / "pretrained" / "box_linker.safetensors"
 LAYERS = "hidden0", "hidden1", "owner"
