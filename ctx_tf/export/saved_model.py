@@ -16,9 +16,15 @@ from tensorflow_serving.apis import prediction_log_pb2
 from ctx_tf.data.images import MAX_PIXELS
 from ctx_tf.errors import UserError
 from ctx_tf.export.box_inputs import BoxInputs
-from ctx_tf.export.signatures import DECODED, ENCODED, INPUT, class_numbers, signatures
+from ctx_tf.export.signatures import (
+    DECODED,
+    ENCODED,
+    INPUT,
+    class_numbers,
+    describe_items,
+    signatures,
+)
 from ctx_tf.models.storage import TrainedDetector
-from ctx_tf.structures.detections import Verdict
 
 WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
 CLASSES_FILE = "assets.extra/classes.json"
@@ -72,10 +78,7 @@ def _write(model: TrainedDetector, folder: Path, max_pixels: int) -> None:
     (folder / CLASSES_FILE).parent.mkdir()
     (folder / CLASSES_FILE).write_text(json.dumps(classes, indent=1))
     if model.detector.items:
-        codes = {verdict.name.lower(): verdict.value for verdict in Verdict}
-        required = model.roles.required_items if model.roles else ()
-        items = {"items": model.detector.items, "required_items": required, "verdicts": codes}
-        (folder / ITEMS_FILE).write_text(json.dumps(items, indent=1))
+        (folder / ITEMS_FILE).write_text(json.dumps(describe_items(model), indent=1))
     with tf.io.TFRecordWriter(str(folder / WARMUP_FILE)) as writer:
         for log in _warmup_requests(model):
             writer.write(log.SerializeToString())

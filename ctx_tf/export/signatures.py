@@ -1,6 +1,7 @@
 """The graph that is exported: from a batch of images to the response. B images, D detections."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -32,6 +33,15 @@ def class_numbers(categories: Sequence[Category]) -> NDArray[np.signedinteger]:
         if all(isinstance(id_, int) and limits.min <= id_ <= limits.max for id_ in ids):
             return np.array(ids, dtype)
     return np.arange(1, len(ids) + 1, dtype=np.int32)
+
+
+def describe_items(model: TrainedDetector) -> dict[str, Any]:
+    """What a client needs to read the verdicts."""
+    return {
+        "items": model.detector.items,
+        "required_items": model.roles.required_items if model.roles else (),
+        "verdicts": {verdict.name.lower(): verdict.value for verdict in Verdict},
+    }
 
 
 def signatures(

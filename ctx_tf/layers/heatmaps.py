@@ -1,11 +1,13 @@
 """The add-on heatmaps of section 4.2. B images, P people, A add-on classes, N boxes."""
 
+import math
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from ctx_tf.layers.base import Part
 from ctx_tf.ops.boxes import MIN_SIDE
+from ctx_tf.ops.tensors import shape_list
 from ctx_tf.settings import Count, Positive, Share
 
 PAPER_SIGMA = 0.001**0.5
@@ -78,13 +80,20 @@ class Heatmaps(Part):
         self, bumps: Bumps, columns: tuple[tf.Tensor, tf.Tensor], rows: tuple[tf.Tensor, tf.Tensor]
     ) -> tf.Tensor:
         """[B, N, Y, X, A] over cells with the (low, high) spans [B, N, X] and [B, N, Y]."""
+        batch, people, classes = shape_list(bumps.confidences)
+        # LiteRT's ops take few axes, so people and classes share one.
+        shape = [batch, 1, 1, people * classes]
+        heights = tf.reshape(bumps.heights[..., None] + tf.zeros_like(bumps.confidences), shape)
 
-        def squared_gap(axis: int, low: tf.Tensor, high: tf.Tensor) -> tf.Tensor:
-            centre = bumps.centres[:, None, None, :, :, axis]
-            before, after = low[..., None, None] - centre, centre - high[..., None, None]
-            return tf.nn.relu(tf.maximum(before, after)) ** 2
+        def along(axis: int, low: tf.Tensor, high: tf.Tensor, confidences: tf.Tensor) -> tf.Tensor:
+            centre = tf.reshape(bumps.centres[..., axis], shape)
+            gap = tf.nn.relu(tf.maximum(low[..., None] - centre, centre - high[..., None]))
+            return self.log_bump(gap**2, confidences, heights)
 
-        squared = squared_gap(1, *rows)[:, :, :, None] + squared_gap(0, *columns)[:, :, None]
-        people = (slice(None), None, None, None)
-        logs = self.log_bump(squared, bumps.confidences[people], bumps.heights[people][..., None])
-        return self.floor + self.gain * tf.exp(tf.reduce_max(logs, axis=-2))  # Eq. 4.
+        down = along(1, *rows, tf.reshape(bumps.confidences, shape))
+        across = along(0, *columns, tf.ones_like(heights))
+        logs = tf.expand_dims(down, 3) + tf.expand_dims(across, 2)
+        cells = shape_list(logs)[1:4]
+        highest = tf.reduce_max(tf.reshape(logs, [batch, math.prod(cells), people, classes]), 2)
+        highest = tf.reshape(highest, [batch, *cells, classes])
+        return self.floor + self.gain * tf.exp(highest)  # Eq. 4.

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from ctx_tf.layers.base import Part, output_layer
+from ctx_tf.ops.tensors import in_litert
 
 _SMALL_HAZARD = 1e-20
+_SERIES_BELOW = 5e-3
 
 
 class Presence(NamedTuple):
@@ -36,6 +38,23 @@ class NoisyOr(Part):
         """Takes region features [B, N, F], of which `valid` [B, N] marks the real ones."""
         logits = self.classifier(features)
         # Eq. 5 in log space: -log(1 - p_i) is the sum over r of -log(1 - p_ir).
-        hazard = tf.reduce_sum(tf.where(valid[..., None], tf.nn.softplus(logits), 0.0), axis=1)
-        log_present = tf.math.log(-tf.math.expm1(-tf.maximum(hazard, _SMALL_HAZARD)))
+        hazard = tf.reduce_sum(tf.where(valid[..., None], _softplus(logits), 0.0), axis=1)
+        log_present = tf.math.log(-_expm1(-tf.maximum(hazard, _SMALL_HAZARD)))
         return Presence(logits, log_present, -hazard)
+
+
+def _softplus(x: tf.Tensor) -> tf.Tensor:
+    """LiteRT's is log(1 + exp(x)) as written, which overflows and rounds small values to zero."""
+    if not in_litert():
+        return tf.nn.softplus(x)
+    small = tf.exp(-tf.abs(x))
+    return tf.nn.relu(x) + tf.where(
+        small < _SERIES_BELOW, small - small**2 / 2, tf.math.log1p(small)
+    )
+
+
+def _expm1(x: tf.Tensor) -> tf.Tensor:
+    """For negative x. LiteRT's rounds small values to zero too."""
+    if not in_litert():
+        return tf.math.expm1(x)
+    return tf.where(x > -_SERIES_BELOW, x + x**2 / 2, tf.math.expm1(x))

@@ -11,7 +11,7 @@ import tensorflow as tf
 from ctx_tf.errors import UserError
 from ctx_tf.layers.base import Part
 from ctx_tf.ops import relations
-from ctx_tf.ops.tensors import count_true, in_xla, shape_list
+from ctx_tf.ops.tensors import count_true, needs_static_shapes, shape_list
 from ctx_tf.settings import Count
 
 PAPER_OVERLAPS = (0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
@@ -125,10 +125,10 @@ class RelationContext(Part):
                 return phi
             return keras.activations.get(self.activation)(tf.matmul(phi, self.projection))
 
-        if in_xla():
+        if needs_static_shapes():
             values = evidence(table)
             return sum(tf.gather(values, column) for column in tf.unstack(rows, axis=-1))
-        # Without XLA shapes may vary, so only the rows in use are computed.
+        # In a plain graph shapes may vary, so only the rows in use are computed.
         batch, boxes, count = shape_list(rows)
         used, index = tf.unique(tf.reshape(rows, [-1]))
         values = evidence(tf.gather_nd(table, used[:, None]))

@@ -111,6 +111,10 @@ class ForwardPass:
         """States a step, or replaces one that has not yet run."""
         self.steps[name] = Step(compute, parts, cached)
 
+    def __contains__(self, name: str) -> bool:
+        """Whether it has this input or result already."""
+        return name in self._values
+
     def __getitem__(self, name: str) -> Any:
         self._readers[-1].add(name)
         if name not in self._values:

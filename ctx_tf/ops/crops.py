@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from ctx_tf.ops.images import MEAN
 from ctx_tf.ops.pooling import read_cells
-from ctx_tf.ops.tensors import in_xla, shape_list
+from ctx_tf.ops.tensors import needs_static_shapes, shape_list
 
 
 def crop(
@@ -38,29 +38,34 @@ def crop(
 
 
 def map_in_chunks(
-    function: Callable[[tf.Tensor], tf.Tensor], valid: tf.Tensor, spec: tf.TensorSpec, chunk: int
-) -> tf.Tensor:
+    function: Callable[[tf.Tensor], Any], valid: tf.Tensor, spec: Any, chunk: int
+) -> Any:
     """[B, P, *spec.shape]: `function` of the indices [n, 2] that `valid` [B, P] marks, else zeros.
 
-    It takes a chunk at a time, so time follows the number of real rows and memory does not.
+    It takes a chunk at a time, so time follows the number of real rows and memory does not. The
+    function may give a nest of tensors, for which `spec` is a nest too.
     """
     batch, rows = shape_list(valid)
     flat = tf.cast(tf.reshape(valid, [-1]), tf.int32)
     order = tf.pad(tf.math.top_k(flat, batch * rows).indices, [[0, chunk]])
     count = tf.reduce_sum(flat)
 
-    def step(start: tf.Tensor, results: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        places = start + tf.range(chunk if in_xla() else tf.minimum(chunk, count - start))
+    def step(start: tf.Tensor, results: Any) -> tuple[tf.Tensor, Any]:
+        size = chunk if needs_static_shapes() else tf.minimum(chunk, count - start)
+        places = start + tf.range(size)
         chosen = tf.gather(order, places)
         values = function(tf.stack([chosen // rows, chosen % rows], axis=1))
         targets = tf.where(places < count, chosen, batch * rows)[:, None]
-        return start + chunk, tf.tensor_scatter_nd_update(results, targets, values)
+        return start + chunk, tf.nest.map_structure(
+            lambda old, new: tf.tensor_scatter_nd_update(old, targets, new), results, values
+        )
 
-    zeros = tf.zeros([batch * rows + 1, *spec.shape], spec.dtype)  # The last row takes the surplus.
+    # The last row takes the surplus.
+    zeros = tf.nest.map_structure(lambda s: tf.zeros([batch * rows + 1, *s.shape], s.dtype), spec)
     _, results = tf.while_loop(
         lambda start, _: start < count, step, (0, zeros), parallel_iterations=1
     )
-    return tf.reshape(results[:-1], [batch, rows, *spec.shape])
+    return tf.nest.map_structure(lambda x: tf.reshape(x[:-1], [batch, rows, *x.shape[1:]]), results)
 
 
 def on_valid(function: Callable[..., Any], valid: tf.Tensor, *inputs: tf.Tensor) -> Any:
@@ -70,7 +75,7 @@ def on_valid(function: Callable[..., Any], valid: tf.Tensor, *inputs: tf.Tensor)
     """
     shape = shape_list(valid)
     rows = [tf.reshape(x, [shape[0] * shape[1], *x.shape[2:]]) for x in inputs]
-    if in_xla():
+    if needs_static_shapes():
         outputs = function(*rows)
     else:
         real = tf.concat([[True], tf.reshape(valid, [-1])[1:]], axis=0)
@@ -82,7 +87,7 @@ def on_valid(function: Callable[..., Any], valid: tf.Tensor, *inputs: tf.Tensor)
 
 def trim(valid: tf.Tensor, *values: tf.Tensor) -> list[tf.Tensor]:
     """Cuts [B, P, ...] whose real rows come first to the longest image's, where shapes may vary."""
-    if in_xla():
+    if needs_static_shapes():
         return [valid, *values]
     rows = tf.maximum(tf.reduce_max(tf.reduce_sum(tf.cast(valid, tf.int32), axis=1)), 1)
     return [x[:, :rows] for x in (valid, *values)]

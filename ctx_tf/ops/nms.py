@@ -90,7 +90,10 @@ def _by_scan(
     # but only after all the others.
     boxes, valid = pad_rows(boxes + cell * extent, 1), pad_rows(valid, 1)
     images = boxes, tf.where(valid, pad_rows(scores, 1), lowest)
-    indices, real = tf.map_fn(one_image, images, fn_output_signature=(tf.int32, tf.bool))
+    if boxes.shape[0] == 1:  # LiteRT lacks the lists of `map_fn`.
+        indices, real = (x[None] for x in one_image((images[0][0], images[1][0])))
+    else:
+        indices, real = tf.map_fn(one_image, images, fn_output_signature=(tf.int32, tf.bool))
     real &= batch_gather(valid, indices)
     return tf.where(real, indices, 0), real
 

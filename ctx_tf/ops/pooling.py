@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from ctx_tf.ops import boxes as box_ops
-from ctx_tf.ops.tensors import in_xla, shape_list
+from ctx_tf.ops.tensors import in_litert, in_xla, shape_list
 
 CANONICAL_SIZE, CANONICAL_STRIDE = 224, 16
 _BOXES_AT_ONCE = 48
@@ -63,7 +63,9 @@ def crop_and_resize_max(
     top = tf.cast(tf.gather(tops, level), tf.float32)
     step = (high - low) / (size * samples)
     first = low + step / 2 - 0.5 + tf.stack([tf.ones_like(top), top], axis=-1)
-    kernel = _by_gathers if in_xla() else _by_crop_and_resize
+    kernel = _by_gathers if in_xla() or in_litert() else _by_crop_and_resize
+    if in_litert() == "int8":
+        kernel = _by_sums
     return kernel(maps, tf.stop_gradient(first), tf.stop_gradient(step), size, samples)
 
 
@@ -88,6 +90,28 @@ def _by_crop_and_resize(
         groups = [slice(start, start + _BOXES_AT_ONCE) for start in range(0, count, _BOXES_AT_ONCE)]
     pooled = tf.concat([pool(rows) for rows in groups], axis=0)
     return tf.cast(tf.reshape(pooled, [batch, count, size, size, channels]), maps.dtype)
+
+
+def _by_sums(
+    maps: tf.Tensor, first: tf.Tensor, step: tf.Tensor, size: int, samples: int
+) -> tf.Tensor:
+    """For one image in int8, which adds far faster than it multiplies.
+
+    A sample is the mean of four entries, among which each neighbour comes up about as often as its
+    bilinear weight says. That moves the sample by at most an eighth of a cell.
+    """
+    count, (_, _, width, channels) = shape_list(first)[1], shape_list(maps)
+    points = tf.range(size * samples, dtype=tf.float32)
+    x, y = (first[0, :, axis, None] + step[0, :, axis, None] * points for axis in (0, 1))
+    entries = tf.reshape(maps, [-1, channels])
+
+    def read(across: float, down: float) -> tf.Tensor:
+        cells = tf.floor(y + down)[:, :, None] * tf.cast(width, tf.float32)
+        return tf.gather(entries, tf.cast(cells + tf.floor(x + across)[:, None], tf.int32))
+
+    total = (read(1 / 8, 3 / 8) + read(3 / 8, 7 / 8)) + (read(5 / 8, 1 / 8) + read(7 / 8, 5 / 8))
+    pooled = tf.nn.max_pool2d(total, samples, samples, "VALID")
+    return tf.reshape(pooled, [1, count, size, size, channels]) / 4
 
 
 def _by_gathers(

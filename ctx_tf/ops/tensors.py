@@ -1,13 +1,37 @@
 """Small helpers for padded, batched tensors."""
 
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import tensorflow as tf
+
+_LITERT = ContextVar("litert", default="")
 
 
 def in_xla() -> bool:
     """Whether the function being traced will be compiled. Some ops then need another kernel."""
     return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def in_litert() -> str:
+    """The precision in which LiteRT will run the function being traced, or "" if it will not."""
+    return _LITERT.get()
+
+
+def needs_static_shapes() -> bool:
+    """Whether no shape may depend on the values of a tensor."""
+    return in_xla() or bool(in_litert())
+
+
+@contextlib.contextmanager
+def tracing_for_litert(precision: str) -> Iterator[None]:
+    token = _LITERT.set(precision)
+    try:
+        yield
+    finally:
+        _LITERT.reset(token)
 
 
 def shape_list(tensor: tf.Tensor) -> list[Any]:

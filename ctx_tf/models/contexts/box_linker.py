@@ -74,7 +74,7 @@ def pair_features(
     top = (objects[:, :, None, 1] - people[..., 1]) / box_ops.sides(objects)[:, :, None, 1]
     features = [
         *(value for name, value in cues.items() if name != "x"),  # Left and right are alike.
-        tf.asinh(top),
+        tf.sign(top) * tf.math.log(tf.abs(top) + tf.sqrt(top**2 + 1)),  # LiteRT has no asinh.
         behind_best(cues["inside"]),
         tf.minimum(behind_best(rule), 5.0),
         doubt,

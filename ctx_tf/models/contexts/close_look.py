@@ -4,7 +4,7 @@ B images, P people, A add-on classes, I items, D detections.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -25,7 +25,7 @@ from ctx_tf.models.trunks.base import Trunk
 from ctx_tf.ops import boxes as box_ops
 from ctx_tf.ops.crops import crop, map_in_chunks, on_valid, trim
 from ctx_tf.ops.matching import uniform
-from ctx_tf.ops.tensors import batch_gather, in_xla, shape_list
+from ctx_tf.ops.tensors import batch_gather, in_litert, in_xla, shape_list
 from ctx_tf.settings import Count, NonNegative, Positive, Share, configurable
 from ctx_tf.structures.detections import Verdict
 from ctx_tf.structures.tensors import PaddedDetections, Tensors
@@ -43,6 +43,14 @@ class _Frozen:
 
     trunk: Trunk
     detr: Detr | None
+
+
+@dataclass
+class _Specs:
+    """Of what is computed for one person."""
+
+    features: tf.TensorSpec
+    summary: Tensors
 
 
 @configurable
@@ -101,9 +109,12 @@ class CloseLook(Predictor):
             detr.attach(person)
         else:
             self._frozen.detr = None
-        # The trunk's output is needed as a spec before the loop that runs it.
-        sample = self._frozen.trunk(tf.zeros([1, *self._crop_size, 3]))[-1]
-        self._spec = tf.TensorSpec(sample.shape[1:], sample.dtype)
+        # The loops over people need the specs of what they give.
+        maps = self._frozen.trunk(tf.zeros([1, *self._crop_size, 3]))[-1]
+        specs = maps, _summary(self.head(maps, tf.zeros([1, 4])))
+        self._specs = _Specs(
+            *tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape[1:], x.dtype), specs)
+        )
 
     def parts(self) -> dict[str, keras.Layer]:
         layers = zip(self.part_names, (self, self._frozen.trunk, self._frozen.detr), strict=True)
@@ -130,27 +141,27 @@ class CloseLook(Predictor):
         return on_valid(read, crops["valid"], features, people, kept)
 
     def expect(self, forward: ForwardPass) -> Tensors:
-        base, crops = forward.base, forward["people_crops"]
-        look, windows = self.look(crops), windows_of(crops["boxes"])
-        sharpened = tf.nn.softmax(2 * look.places)[..., None]
-        boxes = from_crop(tf.reduce_sum(sharpened * look.boxes, axis=-2), windows[:, :, None])
+        base, people = forward.base, forward["people"]
+        look, windows = self._look_at_people(forward), windows_of(people["boxes"])
+        boxes = from_crop(look["boxes"], windows[:, :, None])
         absent = {name: item for item, name in base.absence_classes.items()}
         columns = [
             4 * base.items.index(absent.get(name, name)) + (MARKED if name in absent else WORN)
             for name in base.add_ons
         ]
-        chances = tf.exp(tf.reshape(look.outcomes, [*shape_list(windows)[:2], 4 * len(base.items)]))
-        scores = forward["people"]["scores"] * tf.sigmoid(look.person_logit)
+        shape = [*shape_list(windows)[:2], 4 * len(base.items)]
+        chances = tf.exp(tf.reshape(look["outcomes"], shape))
+        scores = people["scores"] * tf.sigmoid(look["person_logit"])
         return {
-            "people": crops["boxes"],
+            "people": people["boxes"],
             "confidences": tf.where(
-                crops["valid"][..., None], tf.gather(chances, columns, axis=-1), 0.0
+                people["valid"][..., None], tf.gather(chances, columns, axis=-1), 0.0
             ),
             "first": boxes,
             "final": boxes,
-            "outcomes": look.outcomes,
-            "person_boxes": from_crop(look.person_box, windows),
-            "person_scores": tf.where(crops["valid"], scores, 0.0),
+            "outcomes": look["outcomes"],
+            "person_boxes": from_crop(look["person_box"], windows),
+            "person_scores": tf.where(people["valid"], scores, 0.0),
         }
 
     def refine(
@@ -187,8 +198,9 @@ class CloseLook(Predictor):
         doubt = tf.where(is_marked, 0.0, math.log(_UNLABELLED_AND_LACKING))
         p_lacks = tf.sigmoid((lacks - worn) / self.temperature + doubt)
         boxes = tf.gather(expected["final"], list(map(base.add_ons.index, base.items)), axis=2)
-        zoom = tf.minimum(tf.reduce_min(forward.original_size / forward.image_size, axis=-1), 1)
-        pixels = tf.sqrt(box_ops.area(boxes)) * tf.cast(zoom, tf.float32)[:, None, None]
+        zooms = tf.cast(forward.original_size, tf.float32) / tf.cast(forward.image_size, tf.float32)
+        zoom = tf.minimum(tf.reduce_min(zooms, axis=-1), 1)
+        pixels = tf.sqrt(box_ops.area(boxes)) * zoom[:, None, None]
         visible = (tf.exp(worn) + tf.exp(lacks) >= 0.5) & (pixels >= self.smallest_item)
 
         overlaps = box_ops.iou(found.boxes, expected["person_boxes"])
@@ -216,8 +228,30 @@ class CloseLook(Predictor):
         valid, boxes, scores = trim(people["valid"], people["boxes"], people["scores"])
         return {"boxes": boxes, "scores": scores, "valid": valid}
 
+    def _look_at_people(self, forward: ForwardPass) -> Tensors:
+        """Training shares the crops' maps. Inference drops each once read, to bound memory."""
+        if forward.seeds is not None or "people_crops" in forward:
+            return _summary(self.look(forward["people_crops"]))
+        people = forward["people"]
+        describe, _ = self._describer(forward, people)
+        boxes = to_crop(people["boxes"], windows_of(people["boxes"]))
+
+        def look(indices: tf.Tensor) -> Tensors:
+            return _summary(self.head(describe(indices), tf.gather_nd(boxes, indices)))
+
+        return map_in_chunks(look, people["valid"], self._specs.summary, _chunk())
+
     def _crops(self, forward: ForwardPass, people: Tensors) -> Tensors:
         """The people with their "features" [B, P, rows, columns, F] and their "frames"."""
+        describe, frames = self._describer(forward, people)
+        features = map_in_chunks(describe, people["valid"], self._specs.features, _chunk())
+        views = {"boxes": people["boxes"], "valid": people["valid"], "frames": frames}
+        return views | {"features": tf.stop_gradient(features)}
+
+    def _describer(
+        self, forward: ForwardPass, people: Tensors
+    ) -> tuple[Callable[[tf.Tensor], tf.Tensor], tf.Tensor]:
+        """What gives the maps of the people at indices [n, 2], and the frames of their crops."""
         images, windows = forward.image, windows_of(people["boxes"])
         frames = people.get("frames", box_ops.whole(forward.image_size) + tf.zeros_like(windows))
 
@@ -226,6 +260,20 @@ class CloseLook(Predictor):
             maps = self._frozen.trunk(crop(images, indices[:, 0], *places, self._crop_size))[-1]  # type: ignore[call-arg]
             return maps * tf.math.rsqrt(tf.reduce_mean(maps**2, -1, keepdims=True) + 1e-4)
 
-        features = map_in_chunks(describe, people["valid"], self._spec, 8 if in_xla() else 4)
-        views = {"boxes": people["boxes"], "valid": people["valid"], "frames": frames}
-        return views | {"features": tf.stop_gradient(features)}
+        return describe, frames
+
+
+def _chunk() -> int:
+    """The people whom the trunk takes at once."""
+    return 8 if in_xla() else 1 if in_litert() else 4
+
+
+def _summary(look: Look) -> Tensors:
+    """The look with one box for each add-on, in place of one for each cell."""
+    sharpened = tf.nn.softmax(2 * look.places)[..., None]
+    return {
+        "outcomes": look.outcomes,
+        "boxes": tf.reduce_sum(sharpened * look.boxes, axis=-2),
+        "person_logit": look.person_logit,
+        "person_box": look.person_box,
+    }
