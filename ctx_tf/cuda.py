@@ -17,3 +17,8 @@ def load_libraries() -> None:
     for folder, library in itertools.product(folders, _LIBRARIES):
         with contextlib.suppress(OSError):  # A run says so if it leaves a card unused.
             ctypes.CDLL(str(Path(folder, library)))
+
+
+def has_card(root: Path = Path("/")) -> bool:
+    """Whether the NVIDIA driver shows a card, on Linux or in WSL2."""
+    return any(root.glob("dev/nvidia[0-9]*")) or any(root.glob("usr/lib/wsl/lib/libcuda.so*"))

@@ -14,6 +14,10 @@ from ctx_tf.errors import UserError
 
 PathLike = str | os.PathLike[str]
 
+MODEL_FILE = "model.safetensors"
+PRETRAINED_DIR = Path(__file__).parent / "pretrained"
+"""The model that ships in the package."""
+
 _UNLISTED_EVALUATION = ("metrics.json", "detections.json", "dataset.json", "image_paths.json")
 """Version 0.3.0 kept no manifest. Its evaluations are known by having all of these."""
 
@@ -24,6 +28,12 @@ def local_path(path: PathLike) -> Path:
     if re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+:[/\\]", os.fspath(path)):
         raise UserError(f"{path} is a URL. Pass a local path, such as that of a mounted bucket.")
     return Path(os.path.expanduser(path))  # noqa: PTH111, it leaves an unknown "~name" as it is
+
+
+def model_file(model_dir: Path) -> Path:
+    if not (model_dir / MODEL_FILE).is_file():
+        raise UserError(f"{model_dir} is not a model folder: it has no {MODEL_FILE}.")
+    return model_dir / MODEL_FILE
 
 
 def cache_folder() -> Path:
@@ -141,7 +151,7 @@ class OutputFolder:
         files = [self.path / name for name in _UNLISTED_EVALUATION]
         if not all(file.is_file() for file in files):
             return []
-        if (self.path / "model.safetensors").exists():
+        if (self.path / MODEL_FILE).exists():
             files += [*self.path.glob("samples.jpg"), *self.path.glob("scenes/val_*.png")]
         return [_entry(file.relative_to(self.path).as_posix(), file) for file in files]
 

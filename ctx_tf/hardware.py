@@ -7,12 +7,12 @@ import re
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import gin
 import tensorflow as tf
 from tensorflow.python.framework import config as tf_config
 
+from ctx_tf.cuda import has_card
 from ctx_tf.errors import UserError
 from ctx_tf.settings import Count
 
@@ -85,7 +85,7 @@ def choose_hardware(
         batch_size: Images a device when predicting and scoring. By default 8 on a GPU, else 1.
     """
     gpus = tf.config.get_visible_devices("GPU")
-    if not gpus and has_unused_card():
+    if not gpus and has_card():
         logger.warning(
             "This machine has an NVIDIA card that TensorFlow cannot use, so the run is on the CPU."
             " Install CUDA with `pip install '.[gpu]'`, and check CUDA_VISIBLE_DEVICES."
@@ -132,8 +132,3 @@ def explained_failures(setting: str) -> Iterator[None]:
             f"Out of memory or disk space. Nothing saved is lost. A lower {setting} takes less"
             f" memory.\n{cause[0] if cause else error.message.strip()[-200:]}"
         ) from error
-
-
-def has_unused_card(root: Path = Path("/")) -> bool:
-    """Whether the NVIDIA driver shows a card, on Linux or in WSL2."""
-    return any(root.glob("dev/nvidia[0-9]*")) or any(root.glob("usr/lib/wsl/lib/libcuda.so*"))

@@ -11,6 +11,7 @@ from ctx_tf.data.item_names import OTHER_HELD
 from ctx_tf.data.readers import read_dataset
 from ctx_tf.data.scored_images import training_record
 from ctx_tf.data.splits import hold_out
+from ctx_tf.files import PRETRAINED_DIR
 from ctx_tf.models import PersonContext, storage
 from ctx_tf.training.calibration import calibrate
 from ctx_tf.training.trainer import CALIBRATION_SEED, CALIBRATION_SHARE
@@ -27,7 +28,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="a folder in COCO's layout")
     parser.add_argument("--model_dir", type=Path, default=Path("runs", "pretrained"))
-    parser.add_argument("--output_dir", type=Path, default=storage.PRETRAINED_DIR)
+    parser.add_argument("--output_dir", type=Path, default=PRETRAINED_DIR)
     parser.add_argument("--init_from", type=Path)
     parser.add_argument("--gin_file", action="append", default=[], help="an overlay")
     parser.add_argument("--gin_params", action="append", default=[])

@@ -32,10 +32,10 @@ def trained(tmp_path_factory, private_cache):
 @pytest.fixture(scope="session")
 def predictor(trained):
     """Loaded as the pretrained model is."""
-    from ctx_tf.models import storage
+    from ctx_tf import api
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(storage, "PRETRAINED_DIR", trained)
+        patch.setattr(api, "PRETRAINED_DIR", trained)
         return ctx_tf.load()
 
 

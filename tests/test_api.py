@@ -19,6 +19,7 @@ from ctx_tf.data.images import read_image
 from ctx_tf.data.synthetic.scenes import generate_scenes
 from ctx_tf.hardware import Hardware
 from ctx_tf.inference.predictor import Predictor
+from ctx_tf.inference.tensorflow_backend import TensorFlowBackend
 from ctx_tf.models import storage
 from ctx_tf.reporting.explanation import draw_explanation
 
@@ -66,7 +67,7 @@ def test_each_frame_of_a_refilled_buffer_gets_its_own_detections(predictor, scen
 def test_batches_give_each_image_what_it_gets_alone(predictor, scenes):
     hardware = Hardware(tf.distribute.get_strategy(), batch_size=2)
     images = [*scenes[:3], b"no image", *scenes[3:5]]
-    batched = Predictor(predictor.trained, hardware).stream(images)
+    batched = Predictor(TensorFlowBackend(predictor.trained, hardware)).stream(images)
     for found, expected in zip(batched, predictor.stream(images), strict=True):
         assert type(found) is type(expected)
         if not isinstance(found, Exception):

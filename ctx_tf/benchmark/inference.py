@@ -23,6 +23,7 @@ from ctx_tf.export.signatures import ENCODED, INPUT
 from ctx_tf.hardware import choose_hardware
 from ctx_tf.inference.predictor import Predictor
 from ctx_tf.inference.runner import Runner
+from ctx_tf.inference.tensorflow_backend import TensorFlowBackend
 from ctx_tf.layers.base import building
 from ctx_tf.models import Detector, storage
 from ctx_tf.models.contexts.person import PersonContext
@@ -87,7 +88,9 @@ def contexts(model: str, images: str, kept: list[str]) -> Case:
     detector.trunk.fold()
     [inputs] = inputs_of(detector, images, 1)
     facts = {"people": admit_people(detector, inputs, PEOPLE)} if "person" in kept else {}
-    predictor = Predictor(dataclasses.replace(whole, detector=detector), choose_hardware(False))
+    predictor = Predictor(
+        TensorFlowBackend(dataclasses.replace(whole, detector=detector), choose_hardware(False))
+    )
     return Case(lambda _: predictor.predict([inputs["image"]]), facts)
 
 

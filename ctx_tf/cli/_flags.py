@@ -6,9 +6,9 @@ import sys
 from typing import TYPE_CHECKING
 
 import ctx_tf
-from ctx_tf.cli import _process
 from ctx_tf.errors import UserError
 from ctx_tf.files import local_path
+from ctx_tf.precision import PRECISIONS, Precision
 
 if TYPE_CHECKING:
     from ctx_tf.api import Model
@@ -28,9 +28,18 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     add_imports(parser)
 
 
-def load_model(args: argparse.Namespace) -> "Model":
+def add_precision(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--precision",
+        choices=PRECISIONS,
+        default="auto",
+        help="auto (the default) is the fastest that keeps the model's accuracy",
+    )
+
+
+def load_model(args: argparse.Namespace, precision: Precision) -> "Model":
     import_modules(args)
-    return ctx_tf.load(args.model_dir, gin_params=args.gin_params)
+    return ctx_tf.load(args.model_dir, precision, gin_params=args.gin_params)
 
 
 def add_imports(parser: argparse.ArgumentParser) -> None:
@@ -44,8 +53,7 @@ def add_imports(parser: argparse.ArgumentParser) -> None:
 
 
 def import_modules(args: argparse.Namespace) -> None:
-    """Imports TensorFlow, then the modules of --imports, which may lie in the working folder."""
-    _process.import_tensorflow()
+    """Imports the modules of --imports, which may lie in the working folder."""
     for name in args.imports:
         path = local_path(name)
         folder, module = (path.parent, path.stem) if path.suffix == ".py" else (path.cwd(), name)

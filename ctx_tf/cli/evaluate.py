@@ -11,6 +11,7 @@ _MODEL_OPTIONS = "proposals", "box_order", "true_boxes"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     _flags.add_model(parser)
+    _flags.add_precision(parser)
     parser.add_argument("--results", help="a COCO results file or a folder of YOLO .txt files")
     _flags.add_data(parser)
     parser.add_argument(
@@ -44,9 +45,11 @@ def run(args: argparse.Namespace) -> None:
     options = {name: getattr(args, name) for name in (*_OPTIONS, "output_dir")}
     if not args.results:
         options |= {name: getattr(args, name) for name in _MODEL_OPTIONS}
-        metrics = _flags.load_model(args).evaluate(args.data, **options)
+        metrics = _flags.load_model(args, args.precision).evaluate(args.data, **options)
     elif flags := [f"--{name}" for name in ("model_dir", *_MODEL_OPTIONS) if getattr(args, name)]:
         raise UserError(f"With --results there is no model, so leave out {' and '.join(flags)}.")
+    elif args.precision != "auto":
+        raise UserError("With --results there is no model, so leave out --precision.")
     else:
         metrics = evaluate_results(args.results, args.data, **options)
     if metrics["objects"]:

@@ -1,4 +1,4 @@
-"""Export a model as a SavedModel for TF Serving."""
+"""Export a model as a SavedModel for TF Serving, or as a LiteRT file for small devices."""
 
 import argparse
 
@@ -8,8 +8,14 @@ from ctx_tf.cli import _flags
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     _flags.add_model(parser)
     parser.add_argument(
+        "--format",
+        choices=("saved_model", "litert"),
+        default="saved_model",
+        help="default: %(default)s",
+    )
+    parser.add_argument(
         "--export_dir",
-        help="gets a folder for each version (default: MODEL_DIR/export, or runs/export)",
+        help="default: MODEL_DIR/export, or runs/export",
     )
     parser.add_argument(
         "--max_megapixels",
@@ -19,5 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    folder = _flags.load_model(args).export(args.export_dir, max_megapixels=args.max_megapixels)
-    print(f"Exported to {folder}. TF Serving's model base path is {folder.parent.resolve()}.")
+    is_litert = args.format == "litert"
+    model = _flags.load_model(
+        args, "int8" if is_litert else "auto" if args.gin_params else "float32"
+    )
+    path = model.export(args.export_dir, args.format, max_megapixels=args.max_megapixels)
+    serving = "" if is_litert else f" TF Serving's model base path is {path.parent.resolve()}."
+    print(f"Exported to {path}.{serving}")

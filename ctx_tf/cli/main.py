@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import ctx_tf.cli
+from ctx_tf.cli import _process
 from ctx_tf.errors import UserError, own_message
 
 ENVIRONMENT_DEFAULTS = {
@@ -65,6 +66,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command that `argv` names and returns its exit status."""
     for name, value in ENVIRONMENT_DEFAULTS.items():
         os.environ.setdefault(name, value)
+    _process.quieten_tensorflow()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from ctx_tf.cli import _flags, _process
+from ctx_tf.cli import _flags
 from ctx_tf.errors import UserError
 from ctx_tf.files import fresh_folder
 from ctx_tf.inference.video import DEFAULT_FPS, require_extra
@@ -18,6 +18,7 @@ _MODEL_OPTIONS = "tile", "explain", "rescore", "proposals", "box_order"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     _flags.add_model(parser)
+    _flags.add_precision(parser)
     parser.add_argument(
         "--images", required=True, help="an image, a clip, a folder or a quoted glob"
     )
@@ -81,12 +82,11 @@ def run(args: argparse.Namespace) -> None:
     options = {name: getattr(args, name) for name in _LINK_OPTIONS}
     model: Any
     if args.results and not any(getattr(args, name) for name in _MODEL_OPTIONS):
-        _process.import_tensorflow()
         from ctx_tf.inference.linking import ResultsLinker
 
         model = ResultsLinker.of_model(args.model_dir)
     else:
-        model = _flags.load_model(args)
+        model = _flags.load_model(args, args.precision)
         options |= {name: getattr(args, name) for name in _MODEL_OPTIONS}
     if args.classes and not args.results:
         _check_classes(args.classes, [category.name for category in model.categories])

@@ -113,7 +113,8 @@ def summary(metrics: dict[str, Any]) -> str:
         return f"{title}: " + "  ".join(f"{key} {percent(scores[key])}" for key in keys)
 
     keys = "AP", "AP50", "AP75", "APs", "APm", "APl", "AP50s"
-    lines = [line(f"{metrics['images']} images", metrics, *keys)]
+    precision = f" in {metrics['precision']}" if "precision" in metrics else ""
+    lines = [line(f"{metrics['images']} images{precision}", metrics, *keys)]
     if "threshold_from" in metrics:
         lines.append(f"Threshold {metrics['threshold']:.3g}, {metrics['threshold_from']}.")
     if metrics.get("true_boxes"):

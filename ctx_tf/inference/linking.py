@@ -15,7 +15,7 @@ from ctx_tf.data.images import ImageLike, image_size
 from ctx_tf.data.item_names import people_classes
 from ctx_tf.data.names import match_classes
 from ctx_tf.errors import UserError
-from ctx_tf.files import PathLike, local_path
+from ctx_tf.files import PRETRAINED_DIR, PathLike, local_path
 from ctx_tf.inference.external.detections import ExternalDetections
 from ctx_tf.inference.external.roles import external_roles
 from ctx_tf.inference.external.sources import ExternalBoxes, read_external_boxes
@@ -72,7 +72,7 @@ class ResultsLinker:
 
     @classmethod
     def of_model(cls, model_dir: PathLike | None) -> "ResultsLinker":
-        folder = storage.PRETRAINED_DIR if model_dir is None else local_path(model_dir)
+        folder = PRETRAINED_DIR if model_dir is None else local_path(model_dir)
         return cls(*storage.classes_of(storage.read_model(folder)[1]))
 
     def stream(

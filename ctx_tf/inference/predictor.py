@@ -1,44 +1,49 @@
-"""Running a trained detector on a stream of images."""
+"""Running a trained detector on a stream of images.
+
+Whatever needs TensorFlow is imported where it is used, so a converted model starts without it.
+"""
 
 import functools
+import logging
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ctx_tf.data.attachments import Roles, with_required_items
-from ctx_tf.data.canvas import Canvases, Inputs, image_inputs
-from ctx_tf.data.dataset import Proposed
+from ctx_tf.data.canvas import Inputs, image_inputs
+from ctx_tf.data.dataset import Example, Proposed
 from ctx_tf.data.images import ImageLike, image_size, read_image
-from ctx_tf.data.inputs import input_specs
 from ctx_tf.data.pipeline import read_ahead
 from ctx_tf.data.proposals import external_boxes, tidied
 from ctx_tf.errors import UserError
 from ctx_tf.files import PathLike
-from ctx_tf.hardware import Hardware
-from ctx_tf.inference.explanations import gather_evidence, to_explanation
 from ctx_tf.inference.external.detections import ExternalDetections
-from ctx_tf.inference.external.forward import all_boxes, use_external_detections
 from ctx_tf.inference.external.sources import ExternalBoxes, read_external_boxes
-from ctx_tf.inference.linking import ResultsLinker, with_links
+from ctx_tf.inference.outline import Task
+from ctx_tf.inference.padded import all_boxes, unpad, warn_if_full
 from ctx_tf.inference.result import Result
-from ctx_tf.inference.runner import Runner, unpad, warn_if_full
 from ctx_tf.inference.streams import collected, detached
-from ctx_tf.inference.tiles import Merged, detect_in_tiles
 from ctx_tf.inference.video import DEFAULT_FPS
 from ctx_tf.inference.video.tracking import Tracking
-from ctx_tf.models.contexts.close_look import CloseLook
-from ctx_tf.models.contexts.person import PersonContext
-from ctx_tf.models.storage import TrainedDetector
+from ctx_tf.progress import progress
 from ctx_tf.structures.tensors import PaddedDetections
 
-Task = Literal["detect", "link", "rescore"]
+if TYPE_CHECKING:
+    from ctx_tf.inference.litert_backend import LiteRtBackend
+    from ctx_tf.inference.tensorflow_backend import TensorFlowBackend
+    from ctx_tf.inference.tiles import Merged
+    from ctx_tf.models import Detector
+
+logger = logging.getLogger(__name__)
+
+Backend: TypeAlias = "LiteRtBackend | TensorFlowBackend"
 
 _LARGEST_KEPT = 16_000_000
 """In pixels. A larger file is read again if it is drawn."""
@@ -52,25 +57,44 @@ class _Job:
     image: Any
     external: ExternalBoxes
     inputs: Inputs
-    tiled: Merged | None = None
+    tiled: "Merged | None" = None
 
 
 class Predictor:
-    """Runs a trained detector on images.
+    """Runs a trained detector on images. Any number of threads may call it at once.
 
     Attributes:
-        detector: The `keras.Model`.
         threshold: The operating score threshold that training chose.
         categories: The classes, with the ids of the training data.
         roles: The person class, its add-ons and the required items. None where nothing is linked.
     """
 
-    def __init__(self, trained: TrainedDetector, hardware: Hardware) -> None:
-        self.trained, self.hardware, self.detector = trained, hardware, trained.detector
-        self.threshold, self.categories = trained.detector.threshold, trained.categories
-        self.roles: Roles | None = trained.roles if trained.detector.items else None
-        self._canvases = Canvases(trained.detector.canvases)
-        self._runner = functools.cache(self._make_runner)
+    def __init__(self, backend: Backend) -> None:
+        self._backend, self._outline = backend, backend.outline
+        self.threshold, self.categories = self._outline.threshold, self._outline.categories
+        self.roles: Roles | None = self._outline.roles if self._outline.items else None
+        self._as_converted: str | None = None
+
+    @property
+    def detector(self) -> "Detector":
+        """The `keras.Model`. Once you change it, a converted model gives way to it."""
+        tensorflow = self._backend.tensorflow
+        if tensorflow is not self._backend:
+            self._as_converted = self._as_converted or tensorflow.fingerprint()
+        return tensorflow.trained.detector
+
+    @property
+    def precision(self) -> str:
+        """What it detects in: "float32", "bfloat16" or "int8"."""
+        return self.backend.precision
+
+    @property
+    def backend(self) -> Backend:
+        """@private"""
+        if self._as_converted and self._as_converted != self._backend.tensorflow.fingerprint():
+            logger.warning("The detector was changed, so it now runs in float32 and not in int8.")
+            self._backend, self._as_converted = self._backend.tensorflow, None
+        return self._backend
 
     def predict(
         self, images: Iterable[ImageLike], score_threshold: float | None = None, **options: Any
@@ -122,36 +146,53 @@ class Predictor:
             raise UserError("--tile cannot be combined with --explain, --results or --proposals.")
         if results is None and (rescore or owner or items is not None):
             raise UserError("--rescore, --owner and --items go with --results.")
-        linker = ResultsLinker(self.categories, self.trained.roles)
         named: Any = {"owner": owner, "items": items, "required_items": required_items}
-        if results is not None and not (rescore or explain or box_order or proposals is not None):
-            return linker.stream(images, score_threshold, results=results, data=data, **named)
+        if results is not None:
+            from ctx_tf.inference.linking import ResultsLinker
+
+            linker = ResultsLinker(self.categories, self._outline.roles)
+            if not (rescore or explain or box_order or proposals is not None):
+                return linker.stream(images, score_threshold, results=results, data=data, **named)
         task: Task = "detect" if results is None else "rescore" if rescore else "link"
         if score_threshold is None:
             score_threshold = 0.0 if task == "link" else self.threshold
         sources: Iterable[Any] = detached(images)
         external: Iterable[ExternalBoxes] = iter(ExternalBoxes, None)
-        if self.detector.takes_boxes or any(
-            option is not None for option in (results, proposals, box_order, data)
-        ):
+        proposer, backend = self._outline.file_boxes, self.backend
+        if any(option is not None for option in (proposer, results, proposals, box_order, data)):
             sources = list(sources)
-            proposer = self.detector.proposer if self.detector.takes_boxes else None
             external = read_external_boxes(
                 sources, self.categories, proposer, proposals, box_order, results, data
             )
         roles = (
             self._roles(required_items) if results is None else linker.roles_for(external, **named)
         )
-        prepare = functools.partial(self._prepare, task, score_threshold, bool(tile))
-        pairs = zip(sources, external, strict=False)
-        jobs = read_ahead(lambda pair: prepare(*pair), pairs, lambda pair: _pixel_count(pair[0]))
+        if backend.precision == "int8" and (explain or task != "detect"):
+            logger.info("Explaining and rescoring run in float32.")
+        jobs = self._jobs(zip(sources, external, strict=False), task, score_threshold, bool(tile))
         if tile:
-            task, jobs = "link", (self._tiled(job, tile) for job in jobs)
+            task, jobs = "link", (self._tiled(backend, job, tile) for job in jobs)
         work = ((job, None if isinstance(job, UserError) else job.inputs) for job in jobs)
         return (
             job if outputs is None else self._result(job, outputs, task, roles, score_threshold)
-            for job, outputs in self._runner(task, explain).map(work)
+            for job, outputs in backend.runner(task, explain).map(work)
         )
+
+    def detect(
+        self, examples: Sequence[Example], title: str, threshold: float | None = None
+    ) -> list[PaddedDetections]:
+        """@private What `predict` finds in labelled images, for scoring."""
+        pairs = ((example.source, ExternalBoxes(example.proposals)) for example in examples)
+        jobs = self._jobs(pairs, "detect", self.threshold if threshold is None else threshold)
+
+        def work(job: Any) -> tuple[None, Inputs]:
+            if isinstance(job, UserError):
+                raise job
+            return None, job.inputs
+
+        outputs = self.backend.runner().map(map(work, jobs))
+        shown = progress(outputs, title, total=len(examples), unit="image", leave=False)
+        return [padded for _, (padded, _) in shown]
 
     def track(
         self, frames: PathLike | Iterable[ImageLike], fps: float = DEFAULT_FPS, **options: Any
@@ -166,10 +207,18 @@ class Predictor:
         """A required item may also be one that only the class-agnostic linker links."""
         roles = self.roles
         if roles and required_items:
-            contexts = (c for c in self.detector.contexts if isinstance(c, PersonContext))
-            others = (name for c in contexts for name in c.other_classes(self.detector.base))
-            roles = replace(roles, add_ons=(*roles.add_ons, *others))
+            roles = replace(roles, add_ons=(*roles.add_ons, *self._outline.other_items))
         return with_required_items(roles, self.categories, required_items)
+
+    def _jobs(
+        self,
+        pairs: Iterable[tuple[Any, ExternalBoxes]],
+        task: Task,
+        threshold: float,
+        keep_pixels: bool = False,
+    ) -> Iterator[Any]:
+        prepare = functools.partial(self._prepare, task, threshold, keep_pixels)
+        return read_ahead(lambda pair: prepare(*pair), pairs, lambda pair: _pixel_count(pair[0]))
 
     def _prepare(
         self, task: Task, threshold: float, keep_pixels: bool, source: Any, external: ExternalBoxes
@@ -180,26 +229,30 @@ class Predictor:
             pixels = source if isinstance(source, np.ndarray) else read_image(source)
         except UserError as error:
             return error
-        inputs: Inputs = image_inputs(pixels, self._canvases) | {"threshold": np.float32(threshold)}
+        inputs = image_inputs(pixels, self._outline.canvases)
+        inputs["threshold"] = np.float32(threshold)
         if task != "detect":
             inputs["external_boxes"] = all_boxes(external.boxes, inputs)
-        elif isinstance(external.boxes, Proposed):
+        elif self._outline.file_boxes and isinstance(external.boxes, Proposed):
             original, size = inputs["original_size"], inputs["image_size"]
-            count = self.detector.proposer.count
+            count = self._outline.file_boxes.most
             inside = tidied(external.boxes, original[0], original[1], count)
             inputs["external_boxes"] = external_boxes(inside, original, size, False, count)
         is_kept = keep_pixels or pixels.size <= 3 * _LARGEST_KEPT
         name = os.fspath(source) if isinstance(source, str | os.PathLike) else None
         return _Job(name, pixels if is_kept else source, external, inputs)
 
-    def _tiled(self, job: Any, tile: int) -> Any:
+    def _tiled(self, backend: Backend, job: Any, tile: int) -> Any:
         """The job with the detections of all tiles, which are then linked on the whole image."""
+        from ctx_tf.inference.tiles import detect_in_tiles
+
         if isinstance(job, UserError):
             return job
 
         def detect(windows: Iterable[NDArray[np.uint8]]) -> Iterator[PaddedDetections]:
-            inputs = (job.inputs | image_inputs(window, self._canvases) for window in windows)
-            return (detections for detections, _ in self._runner("detect", False)(inputs))
+            canvases = self._outline.canvases
+            work = ((None, job.inputs | image_inputs(window, canvases)) for window in windows)
+            return (detections for _, (detections, _) in backend.runner().map(work))
 
         try:
             merged = detect_in_tiles(job.image, tile, detect)
@@ -220,11 +273,16 @@ class Predictor:
         if isinstance(boxes, ExternalDetections):
             found = boxes.revised(padded) if task == "rescore" else boxes.plain()
         else:
-            if job.tiled and isinstance(self.detector.parts().get("add_ons"), CloseLook):
+            if job.tiled and self._outline.has_close_look:
                 padded = padded._replace(p_lacks=job.tiled.p_lacks, verdicts=job.tiled.verdicts)
             warn_if_full(padded, self.threshold, job.name or "An image")
-            found = unpad(padded, self.categories, self.detector.items)
-        why = evidence and to_explanation(evidence, job.inputs, self.detector.base, threshold)
+            found = unpad(padded, self.categories, self._outline.items)
+        why = None
+        if evidence:
+            from ctx_tf.inference.explanations import to_explanation
+
+            base = self._backend.tensorflow.trained.detector.base
+            why = to_explanation(evidence, job.inputs, base, threshold)
         result = Result(
             **vars(found),
             image=job.image,
@@ -236,27 +294,15 @@ class Predictor:
             external_rows=boxes.rows if isinstance(boxes, ExternalDetections) else (),
             external_places=job.external.places,
         )
-        if roles and isinstance(boxes, ExternalDetections):
-            own = self.roles if task == "rescore" else None
-            return with_links(
-                result, roles, own.add_ons if own and own.person == roles.person else ()
-            )
-        if roles and not result.verdicts.keys() >= {*roles.required_items}:
+        is_external = isinstance(boxes, ExternalDetections)
+        if not roles or (not is_external and result.verdicts.keys() >= {*roles.required_items}):
+            return result
+        from ctx_tf.inference.linking import with_links
+
+        if not is_external:
             return with_links(result, roles, roles.add_ons)
-        return result
-
-    def _make_runner(self, task: Task, explain: bool) -> Runner:
-        def run(inputs: Inputs) -> Any:
-            forward = self.detector.forward(inputs)
-            if task != "detect":
-                use_external_detections(forward, rescore=task == "rescore")
-            return forward.detections, gather_evidence(self.detector, forward) if explain else None
-
-        specs = input_specs(self.detector.proposer.count if task == "detect" else None)
-        del specs["truth"]
-        if task == "detect" and not self.detector.takes_boxes:
-            del specs["external_boxes"]
-        return Runner(run, specs, self.hardware)
+        own = self.roles if task == "rescore" else None
+        return with_links(result, roles, own.add_ons if own and own.person == roles.person else ())
 
 
 def _pixel_count(source: Any) -> int:

@@ -1,21 +1,15 @@
-"""The one way in which a detector is run outside a training step: in batches of one shape."""
+"""How TensorFlow runs a detector outside a training step: in batches of one shape."""
 
 import functools
 import itertools
-import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
 from ctx_tf.data.canvas import Inputs
-from ctx_tf.data.dataset import Category
 from ctx_tf.hardware import Hardware, explained_failures
-from ctx_tf.structures.detections import Detections
-from ctx_tf.structures.tensors import PaddedDetections
-
-logger = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 
@@ -103,31 +97,3 @@ class Runner:
             return strategy.gather(value, axis=0)
 
         return trace(run, self._specs, share * replicas)
-
-
-def unpad(
-    padded: PaddedDetections, categories: Sequence[Category], items: Sequence[str] = ()
-) -> Detections:
-    """The record of one image's detections, which come as NumPy arrays."""
-    kept = PaddedDetections(*(values[: int(padded.valid.sum())] for values in padded))
-    classes = [categories[label] for label in kept.labels]
-    return Detections(
-        boxes=kept.boxes,
-        scores=kept.scores,
-        category_ids=[category.id for category in classes],
-        names=[category.name for category in classes],
-        attached_to=kept.owners,
-        attachment_scores=kept.owner_scores,
-        p_lacks=dict(zip(items, kept.p_lacks.T, strict=False)),
-        verdicts=dict(zip(items, kept.verdicts.T, strict=False)),
-    )
-
-
-def warn_if_full(padded: PaddedDetections, threshold: float, image: object) -> None:
-    """Says so where the limit on detections may have cut one that reaches the threshold."""
-    if padded.valid[-1] and padded.scores[-1] >= threshold:
-        logger.warning(
-            "%s fills the model's limit of %d detections, so objects may be missing. Use --tile"
-            " in predict, or --max_detections in evaluate.",
-            *(image, len(padded.valid)),
-        )

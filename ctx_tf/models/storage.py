@@ -13,14 +13,12 @@ import numpy as np
 from ctx_tf.data.attachments import Roles
 from ctx_tf.data.dataset import Category
 from ctx_tf.errors import UserError
+from ctx_tf.files import MODEL_FILE, model_file
 from ctx_tf.layers.base import building, named_weights
 from ctx_tf.models.detector import Detector
 from ctx_tf.weights_file import Arrays, read_arrays, write_arrays
 
 FORMAT_VERSION = 2
-MODEL_FILE = "model.safetensors"
-PRETRAINED_DIR = Path(__file__).parents[1] / "pretrained"
-"""The model that ships in the package."""
 
 
 @dataclass
@@ -52,9 +50,7 @@ def save_model(model: TrainedDetector, model_dir: Path, left_out: Sequence[str] 
 
 def read_model(model_dir: Path) -> tuple[Arrays, dict[str, Any]]:
     """The weights and the description in today's format, without building anything."""
-    if not (model_dir / MODEL_FILE).is_file():
-        raise UserError(f"{model_dir} is not a model folder: it has no {MODEL_FILE}.")
-    arrays, description = read_arrays(model_dir / MODEL_FILE)
+    arrays, description = read_arrays(model_file(model_dir))
     version = description.get("format_version")
     if version == 1:
         description["detector"]["settings"]["threshold"] = description.pop("threshold")

@@ -7,15 +7,17 @@ from ctx_tf.evaluation.alarms import labelled_chances
 from ctx_tf.evaluation.calibration import temperature_factor
 from ctx_tf.evaluation.threshold import operating_threshold, too_few_to_calibrate
 from ctx_tf.models import CloseLook
+from ctx_tf.structures.detections import Detections
 from ctx_tf.training.validation import Validator
 
 
 def calibrate(
     validator: Validator, held_out: Sequence[Example], fitted: Sequence[Example] = ()
-) -> None:
+) -> tuple[Sequence[Example], list[Detections]]:
     """Sets the operating threshold and the close look's temperature.
 
-    Where too few images are held out, `fitted` ones join them for the threshold.
+    Where too few images are held out, `fitted` ones join them for the threshold. Returns the
+    images that it used, and the detections in them.
     """
     model, examples, images = validator.model, held_out, "calibration"
     if too_few_to_calibrate(held_out):
@@ -30,3 +32,4 @@ def calibrate(
             *labelled_chances(model.categories, held_out, shown, model.roles)
         )
         predictor.configure(temperature=predictor.temperature * factor)
+    return examples, found

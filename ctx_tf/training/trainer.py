@@ -26,6 +26,7 @@ from ctx_tf.layers.base import building, describe
 from ctx_tf.models import Detector, storage
 from ctx_tf.models.proposals.files import ProposalFiles
 from ctx_tf.models.storage import TrainedDetector
+from ctx_tf.precision.auto import record_precision
 from ctx_tf.reporting.drawing import contact_sheet, draw_detections
 from ctx_tf.settings import Natural, Share
 from ctx_tf.training.cache import FeatureCache
@@ -215,9 +216,9 @@ def _run_stage(planned: Planned, loop: Loop) -> None:
 def _finish(
     loop: Loop, calibration: Sequence[Example], val: Sequence[Example], keep_images: bool
 ) -> dict[str, Any] | None:
-    """Sets the operating threshold, then scores and draws the validation images."""
+    """Sets the operating threshold, scores and draws the validation images, and checks int8."""
     model, validator = loop.model, loop.validator
-    calibrate(validator, calibration, loop.views.examples[:_MOST_WATCHED])
+    calibrated = calibrate(validator, calibration, loop.views.examples[:_MOST_WATCHED])
     loop.run_dir.save_model(model)
     found, metrics = validator.assess(model.categories, val)
     if not loop.hardware.is_chief:
@@ -231,4 +232,5 @@ def _finish(
         if keep_images:
             folder.write(f"scenes/{example.file_name}", example.source.read_bytes())
     folder.write("samples.jpg", jpeg(contact_sheet(drawn)))
+    record_precision(loop.run_dir.path, *calibrated)
     return metrics

@@ -20,7 +20,9 @@ from ctx_tf.evaluation import outputs
 from ctx_tf.evaluation.person import predictor_ap
 from ctx_tf.evaluation.steps import classification_ap, proposal_recall
 from ctx_tf.hardware import Hardware
-from ctx_tf.inference.runner import Runner, unpad, warn_if_full
+from ctx_tf.inference.padded import unpad, warn_if_full
+from ctx_tf.inference.predictor import Predictor
+from ctx_tf.inference.runner import Runner
 from ctx_tf.models import AddOnPredictor, ForwardPass, LocalSceneContext
 from ctx_tf.models.storage import TrainedDetector
 from ctx_tf.ops import boxes as box_ops
@@ -73,11 +75,16 @@ class Validator:
         return [unpad(padded, self.model.categories, self.model.detector.items) for padded in found]
 
     def assess(
-        self, categories: Sequence[Category], examples: Sequence[Example], true_boxes: bool = False
+        self,
+        categories: Sequence[Category],
+        examples: Sequence[Example],
+        true_boxes: bool = False,
+        converted: Predictor | None = None,
     ) -> tuple[list[Detections], dict[str, Any]]:
         """The detections and all scores, on examples whose classes are matched to ours by name.
 
-        With `true_boxes`, the labelled boxes are scored besides the proposals (Table 2).
+        With `true_boxes`, the labelled boxes are scored besides the proposals (Table 2). With a
+        `converted` model the detections are its own, and ours only score the steps before them.
         """
         detector, ours = self.model.detector, renumbered(self.model.categories, categories)
         if missing := [c.name for c in ours if c.id not in {known.id for known in categories}]:
@@ -90,17 +97,21 @@ class Validator:
             owner = [category.name for category in categories].index(roles.person)
         options = {"true_boxes": true_boxes, "exact": True}
         results = self.run(examples, lambda x: self._evidence(x, owner), "Scoring", **options)
-        for example, result in zip(examples, results, strict=True):
-            warn_if_full(result["detections"], detector.threshold, example.file_name)
+        padded = [result["detections"] for result in results]
+        if converted:
+            padded = converted.detect(examples, "Scoring in int8", detector.threshold)
+        for example, own in zip(examples, padded, strict=True):
+            warn_if_full(own, detector.threshold, example.file_name)
         names = {category.id: category.name for category in categories}
         by_name = {old.name: new for old, new in zip(self.model.categories, ours, strict=True)}
         items = [names.get(by_name[item].id, item) for item in detector.items]
-        found = [unpad(result["detections"], ours, items) for result in results]
+        found = [unpad(own, ours, items) for own in padded]
         limits: dict[str, Any] = {
             "threshold": detector.threshold,
             "max_detections": detector.selection.max_detections,
         }
         metrics = outputs.evaluate(categories, examples, found, roles=roles, **limits)
+        metrics["precision"] = converted.precision if converted else detector.compute_dtype
         metrics["true_boxes"] = true_boxes
         metrics["proposals"] = proposal_recall(examples, [result["overlaps"] for result in results])
         if "mil" in detector.parts():

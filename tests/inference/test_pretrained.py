@@ -5,12 +5,13 @@ import pytest
 
 import ctx_tf
 from ctx_tf.errors import UserError
+from ctx_tf.files import PRETRAINED_DIR
 from ctx_tf.models import storage
 
 
 def test_the_file_is_small_and_pins_the_weights_that_it_leaves_out():
-    arrays, description = storage.read_model(storage.PRETRAINED_DIR)
-    assert (storage.PRETRAINED_DIR / storage.MODEL_FILE).stat().st_size < 15e6
+    arrays, description = storage.read_model(PRETRAINED_DIR)
+    assert (PRETRAINED_DIR / storage.MODEL_FILE).stat().st_size < 15e6
     assert description["left_out"] == ["trunk", "proposer"]
     for part in description["left_out"]:
         assert not [name for name in arrays if name.startswith(part)]
@@ -19,7 +20,7 @@ def test_the_file_is_small_and_pins_the_weights_that_it_leaves_out():
 
 
 def test_it_knows_which_coco_photos_it_has_seen():
-    seen = storage.read_model(storage.PRETRAINED_DIR)[1]["run"]["trained_on"]["coco_ids"]
+    seen = storage.read_model(PRETRAINED_DIR)[1]["run"]["trained_on"]["coco_ids"]
     assert len(seen) == 2002
 
 

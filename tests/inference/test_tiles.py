@@ -14,6 +14,7 @@ from ctx_tf.evaluation.coco import overlaps
 from ctx_tf.hardware import choose_hardware
 from ctx_tf.inference import tiles as tiling
 from ctx_tf.inference.predictor import Predictor
+from ctx_tf.inference.tensorflow_backend import TensorFlowBackend
 from ctx_tf.models.storage import TrainedDetector
 from ctx_tf.structures.detections import Verdict
 
@@ -124,7 +125,7 @@ def test_the_close_looks_verdicts_outlast_the_final_links():
     detector.selection.configure(max_detections=60)
     categories = tuple(Category(*pair) for pair in enumerate(CLASSES))
     trained = TrainedDetector(detector, categories, Roles("person", ("helmet", "vest")))
-    model = Predictor(trained, choose_hardware(training=False))
+    model = Predictor(TensorFlowBackend(trained, choose_hardware(training=False)))
     pixels = np.random.default_rng(0).integers(256, size=(64, 96, 3), dtype=np.uint8)
     [whole] = model.stream([pixels], 0)
     [tiled] = model.stream([pixels], 0, tile=96, required_items=["helmet", "dog"])

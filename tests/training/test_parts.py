@@ -256,11 +256,11 @@ def test_a_full_disk_leaves_the_earlier_file(tmp_path, monkeypatch):
 
 
 def test_a_card_that_cannot_be_used_is_reported(tmp_path, monkeypatch, caplog):
-    assert not hardware.has_unused_card(tmp_path)
+    assert not hardware.has_card(tmp_path)
     for system, name in ("linux", "dev/nvidia0"), ("wsl", "usr/lib/wsl/lib/libcuda.so.1"):
         (tmp_path / system / name).mkdir(parents=True)
-        assert hardware.has_unused_card(tmp_path / system)
-    monkeypatch.setattr(hardware, "has_unused_card", lambda: True)
+        assert hardware.has_card(tmp_path / system)
+    monkeypatch.setattr(hardware, "has_card", lambda: True)
     monkeypatch.setattr(tf.config, "get_visible_devices", lambda _: [])
     hardware.choose_hardware()
     assert "NVIDIA card that TensorFlow cannot use" in caplog.text

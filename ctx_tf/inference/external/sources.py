@@ -22,6 +22,7 @@ from ctx_tf.inference.external.matching import (
     labelled_images,
     match_images,
 )
+from ctx_tf.inference.outline import FileBoxes
 from ctx_tf.structures.detections import Id
 
 
@@ -36,7 +37,7 @@ class ExternalBoxes(NamedTuple):
 def read_external_boxes(
     images: Sequence[Any],
     categories: Sequence[Category],
-    file_proposer: Any,
+    file_proposer: FileBoxes | None,
     proposals: Any,
     box_order: str | None,
     results: Any,
@@ -45,7 +46,7 @@ def read_external_boxes(
     """Each image's boxes. `Predictor.stream` describes the last arguments.
 
     Args:
-        file_proposer: Has `scored` and `count`. None for a model that finds its own boxes.
+        file_proposer: None for a model that finds its own boxes.
     """
     if results is not None and proposals is not None:
         raise UserError("Pass either --results or --proposals, not both.")
@@ -66,14 +67,14 @@ def read_external_boxes(
     if not entries or not all(map(_is_path, entries)):
         if len(entries) != len(images):
             raise UserError(f"There are {len(images)} images, but boxes for {len(entries)}.")
-        if results is None and not file_proposer.scored:
+        if results is None and file_proposer and not file_proposer.scored:
             return [ExternalBoxes(Proposed(checked_boxes(entry))) for entry in entries]
         found = from_memory(entries, categories, dataset)
         return [ExternalBoxes(_as_proposed(own) if results is None else own) for own in found]
     if not all(map(_is_path, images)):
         raise UserError("Boxes from a file are matched to images by name, so pass their paths.")
     paths, files = list(map(local_path, images)), list(map(local_path, entries))
-    if results is None:
+    if results is None and file_proposer:
         return _read_proposals(files, paths, categories, file_proposer, dataset, box_order)
     if len(files) > 1:
         raise UserError("Pass one results file for all the images.")
@@ -110,7 +111,7 @@ def _read_proposals(
     sources: Sequence[Path],
     images: Sequence[Path],
     categories: Sequence[Category],
-    proposer: Any,
+    proposer: FileBoxes,
     dataset: Dataset | None,
     box_order: str | None,
 ) -> list[ExternalBoxes]:
@@ -130,7 +131,7 @@ def _read_proposals(
         categories,
         scored=proposer.scored,
         box_order=box_order,
-        count=proposer.count,
+        count=proposer.most,
         splits={"others": others},
     )
     boxes = {i: example.proposals for i, example in zip(examples, found, strict=True)}

@@ -1,0 +1,63 @@
+"""Running a converted detector on LiteRT, in int8. This imports no TensorFlow."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ctx_tf.data.canvas import Inputs
+from ctx_tf.inference.litert import Interpreters, Item
+from ctx_tf.inference.outline import Outline, Task
+from ctx_tf.structures.tensors import PaddedDetections
+from ctx_tf.weights_file import Arrays
+
+if TYPE_CHECKING:
+    from ctx_tf.inference.runner import Runner
+    from ctx_tf.inference.tensorflow_backend import TensorFlowBackend
+
+
+class LiteRtBackend:
+    """The file only detects. For any other task, the detector is loaded on TensorFlow.
+
+    Args:
+        content: The file that `convert_detector` made.
+        load: Gives the float32 detector behind it, the same at each call.
+    """
+
+    precision = "int8"
+
+    def __init__(
+        self, content: bytes, outline: Outline, load: Callable[[], "TensorFlowBackend"]
+    ) -> None:
+        self.content, self.outline, self._load = content, outline, load
+        self._interpreters = Interpreters(content)
+
+    @property
+    def tensorflow(self) -> "TensorFlowBackend":
+        return self._load()
+
+    def runner(self, task: Task = "detect", explain: bool = False) -> "LiteRtBackend | Runner":
+        return self if task == "detect" and not explain else self.tensorflow.runner(task, explain)
+
+    def map(self, items: Iterable[tuple[Item, Inputs | None]]) -> Iterator[tuple[Item, Any]]:
+        """As `Runner.map`."""
+        batches = ((item, inputs and _as_batch(inputs)) for item, inputs in items)
+        for item, outputs in self._interpreters.map(batches):
+            yield item, outputs and (_detections(outputs), None)
+
+
+def _as_batch(inputs: Inputs) -> Arrays:
+    """Under the names of the file's signature."""
+    flat = {name: x for name, x in inputs.items() if name != "external_boxes"}
+    flat |= {f"external_{name}": x for name, x in inputs.get("external_boxes", {}).items()}
+    return {name: np.asarray(x)[None] for name, x in flat.items()}
+
+
+def _detections(outputs: Arrays) -> PaddedDetections:
+    """A file has no empty outputs, so a detector without items lacks two."""
+    rows = {name: x[0] for name, x in outputs.items()}
+    no_items = {
+        "p_lacks": rows["scores"][:, None][:, :0],
+        "verdicts": rows["labels"][:, None][:, :0],
+    }
+    return PaddedDetections(**no_items | rows)
