@@ -15,9 +15,9 @@ import tensorflow as tf
 import ctx_tf
 from ctx_tf.benchmark.materials import check_device, facts_of, files_in, generated_jpeg, same_size
 from ctx_tf.benchmark.worker import PHOTOS_IN_TURN, Case
-from ctx_tf.data.canvas import Canvases, Inputs, image_inputs
+from ctx_tf.data.canvas import Canvases, Inputs
 from ctx_tf.data.images import read_image
-from ctx_tf.data.inputs import input_specs
+from ctx_tf.data.inputs import image_inputs, input_specs
 from ctx_tf.errors import UserError
 from ctx_tf.export.signatures import ENCODED, INPUT
 from ctx_tf.hardware import choose_hardware

@@ -6,9 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
-from ctx_tf.colours import PADDING
 from ctx_tf.errors import UserError
 
 CANVAS_MULTIPLE = 32
@@ -49,18 +47,6 @@ class Canvases:
         resized = xp.maximum(xp.floor(size * xp.amax(scales) + 0.5), xp.ones_like(size))
         canvas = xp.take(shapes, xp.argmax(scales), axis=0)
         return Fit(xp.asarray(canvas, "int32"), xp.asarray(resized, "int32"))
-
-
-def image_inputs(pixels: NDArray[np.uint8], canvases: Canvases, flipped: bool = False) -> Inputs:
-    """An upright image on its canvas, with its two sizes. `ops.images.place` does so in a graph."""
-    original = np.array(pixels.shape[:2], np.int32)
-    canvas, size = canvases.fit_with(np, original)
-    if (size != original).any():
-        resized = Image.fromarray(pixels).resize(size.tolist()[::-1], Image.Resampling.BILINEAR)
-        pixels = np.asarray(resized)
-    image = np.tile(np.array(PADDING, np.uint8), (1, canvas[1], 1)).repeat(canvas[0], axis=0)
-    image[: size[0], : size[1]] = pixels[:, ::-1] if flipped else pixels
-    return {"image": image, "image_size": size, "original_size": original}
 
 
 def resized_boxes(

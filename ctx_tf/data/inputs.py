@@ -1,6 +1,8 @@
 """The inputs of a forward pass, for TensorFlow graphs. Specs leave out the batch axis."""
 
+import numpy as np
 import tensorflow as tf
+from numpy.typing import NDArray
 
 from ctx_tf.data.canvas import Canvases, Inputs
 from ctx_tf.ops.images import place
@@ -23,6 +25,15 @@ def input_specs(external_boxes: int | None = None) -> Inputs:
         "external_boxes": dict(zip(("boxes", "valid", "labels", "scores"), external, strict=True)),
         "truth": Truth(*rows(None, tf.int32, tf.bool, tf.bool, tf.int32, tf.bool)),
     }
+
+
+def image_inputs(pixels: NDArray[np.uint8], canvases: Canvases, flipped: bool = False) -> Inputs:
+    """An upright image on its canvas, with its two sizes."""
+    original = np.array(pixels.shape[:2], np.int32)
+    canvas, size = canvases.fit_with(np, original)
+    with tf.device("CPU"):  # A GPU is for the model.
+        image = place(tf.reverse(pixels, [1]) if flipped else pixels, canvas, size).numpy()
+    return {"image": image, "image_size": size, "original_size": original}
 
 
 def image_inputs_in_graph(images: tf.Tensor, canvases: Canvases) -> Inputs:

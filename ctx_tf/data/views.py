@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ctx_tf.data.augmentation import MOSAIC_TILES, Augmentation, Tile, follow, paint
-from ctx_tf.data.canvas import Canvases, Inputs, image_inputs, resized_boxes
+from ctx_tf.data.canvas import Canvases, Inputs, resized_boxes
 from ctx_tf.data.dataset import Example, Proposed
 from ctx_tf.data.digests import image_digests
 from ctx_tf.data.images import read_image
+from ctx_tf.data.inputs import image_inputs
 from ctx_tf.data.proposals import external_boxes
 from ctx_tf.errors import UserError
 from ctx_tf.ops.matching import Truth

@@ -4,8 +4,12 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
 
+from ctx_tf.colours import PADDING
 from ctx_tf.data.canvas import Inputs
+from ctx_tf.data.images import image_size, read_image
 from ctx_tf.inference.litert import Interpreters, Item
 from ctx_tf.inference.outline import Outline, Task
 from ctx_tf.structures.tensors import PaddedDetections
@@ -14,6 +18,9 @@ from ctx_tf.weights_file import Arrays
 if TYPE_CHECKING:
     from ctx_tf.inference.runner import Runner
     from ctx_tf.inference.tensorflow_backend import TensorFlowBackend
+
+_LEAST_OVERSAMPLING = 1.5
+"""A large JPEG is decoded at no less than this many times its size on the canvas."""
 
 
 class LiteRtBackend:
@@ -35,6 +42,23 @@ class LiteRtBackend:
     @property
     def tensorflow(self) -> "TensorFlowBackend":
         return self._load()
+
+    def read(self, source: Any) -> tuple[NDArray[np.uint8] | None, Inputs]:
+        """An image's pixels, unless they were not all decoded, and the inputs of its pass.
+
+        Pillow resizes it, to within one level of what `ops.images.place` gives.
+        """
+        is_array = isinstance(source, np.ndarray)
+        original = np.array(source.shape[:2] if is_array else image_size(source), np.int32)
+        canvas, size = self.outline.canvases.fit_with(np, original)
+        shrink = max(1, int(min(original / size) / _LEAST_OVERSAMPLING))
+        pixels = resized = source if is_array else read_image(source, shrink)
+        if (pixels.shape[:2] != size).any():
+            resized = Image.fromarray(pixels).resize(size.tolist()[::-1], Image.Resampling.BILINEAR)
+        image = np.tile(np.array(PADDING, np.uint8), (1, canvas[1], 1)).repeat(canvas[0], axis=0)
+        image[: size[0], : size[1]] = resized
+        inputs = {"image": image, "image_size": size, "original_size": original}
+        return pixels if (pixels.shape[:2] == original).all() else None, inputs
 
     def runner(self, task: Task = "detect", explain: bool = False) -> "LiteRtBackend | Runner":
         return self if task == "detect" and not explain else self.tensorflow.runner(task, explain)

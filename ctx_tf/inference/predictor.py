@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ctx_tf.data.attachments import Roles, with_required_items
-from ctx_tf.data.canvas import Inputs, image_inputs
+from ctx_tf.data.canvas import Inputs
 from ctx_tf.data.dataset import Example, Proposed
 from ctx_tf.data.images import ImageLike, image_size, read_image
 from ctx_tf.data.pipeline import read_ahead
@@ -169,7 +169,9 @@ class Predictor:
         )
         if backend.precision == "int8" and (explain or task != "detect"):
             logger.info("Explaining and rescoring run in float32.")
-        jobs = self._jobs(zip(sources, external, strict=False), task, score_threshold, bool(tile))
+            backend = backend.tensorflow
+        pairs = zip(sources, external, strict=False)
+        jobs = self._jobs(backend, pairs, task, score_threshold, whole=bool(tile))
         if tile:
             task, jobs = "link", (self._tiled(backend, job, tile) for job in jobs)
         work = ((job, None if isinstance(job, UserError) else job.inputs) for job in jobs)
@@ -183,14 +185,15 @@ class Predictor:
     ) -> list[PaddedDetections]:
         """@private What `predict` finds in labelled images, for scoring."""
         pairs = ((example.source, ExternalBoxes(example.proposals)) for example in examples)
-        jobs = self._jobs(pairs, "detect", self.threshold if threshold is None else threshold)
+        backend, threshold = self.backend, self.threshold if threshold is None else threshold
+        jobs = self._jobs(backend, pairs, "detect", threshold)
 
         def work(job: Any) -> tuple[None, Inputs]:
             if isinstance(job, UserError):
                 raise job
             return None, job.inputs
 
-        outputs = self.backend.runner().map(map(work, jobs))
+        outputs = backend.runner().map(map(work, jobs))
         shown = progress(outputs, title, total=len(examples), unit="image", leave=False)
         return [padded for _, (padded, _) in shown]
 
@@ -212,24 +215,32 @@ class Predictor:
 
     def _jobs(
         self,
+        backend: Backend,
         pairs: Iterable[tuple[Any, ExternalBoxes]],
         task: Task,
         threshold: float,
-        keep_pixels: bool = False,
+        whole: bool = False,
     ) -> Iterator[Any]:
-        prepare = functools.partial(self._prepare, task, threshold, keep_pixels)
+        """A job or an error for each image. With `whole`, a job holds all its image's pixels."""
+        prepare = functools.partial(self._prepare, backend, task, threshold, whole)
         return read_ahead(lambda pair: prepare(*pair), pairs, lambda pair: _pixel_count(pair[0]))
 
     def _prepare(
-        self, task: Task, threshold: float, keep_pixels: bool, source: Any, external: ExternalBoxes
+        self,
+        backend: Backend,
+        task: Task,
+        threshold: float,
+        whole: bool,
+        source: Any,
+        external: ExternalBoxes,
     ) -> Any:
         try:
             if isinstance(source, UserError):
                 raise source
-            pixels = source if isinstance(source, np.ndarray) else read_image(source)
+            is_file = not isinstance(source, np.ndarray)
+            pixels, inputs = backend.read(read_image(source) if is_file and whole else source)
         except UserError as error:
             return error
-        inputs = image_inputs(pixels, self._outline.canvases)
         inputs["threshold"] = np.float32(threshold)
         if task != "detect":
             inputs["external_boxes"] = all_boxes(external.boxes, inputs)
@@ -238,7 +249,7 @@ class Predictor:
             count = self._outline.file_boxes.most
             inside = tidied(external.boxes, original[0], original[1], count)
             inputs["external_boxes"] = external_boxes(inside, original, size, False, count)
-        is_kept = keep_pixels or pixels.size <= 3 * _LARGEST_KEPT
+        is_kept = pixels is not None and (whole or pixels.size <= 3 * _LARGEST_KEPT)
         name = os.fspath(source) if isinstance(source, str | os.PathLike) else None
         return _Job(name, pixels if is_kept else source, external, inputs)
 
@@ -250,8 +261,7 @@ class Predictor:
             return job
 
         def detect(windows: Iterable[NDArray[np.uint8]]) -> Iterator[PaddedDetections]:
-            canvases = self._outline.canvases
-            work = ((None, job.inputs | image_inputs(window, canvases)) for window in windows)
+            work = ((None, job.inputs | backend.read(window)[1]) for window in windows)
             return (detections for _, (detections, _) in backend.runner().map(work))
 
         try:

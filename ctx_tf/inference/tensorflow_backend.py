@@ -6,10 +6,12 @@ from typing import Any, Self
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import NDArray
 
 from ctx_tf.data.canvas import Canvases, Inputs
 from ctx_tf.data.digests import digest
-from ctx_tf.data.inputs import input_specs
+from ctx_tf.data.images import ImageLike, read_image
+from ctx_tf.data.inputs import image_inputs, input_specs
 from ctx_tf.hardware import Hardware
 from ctx_tf.inference.explanations import gather_evidence
 from ctx_tf.inference.external.forward import use_external_detections
@@ -38,6 +40,11 @@ class TensorFlowBackend:
     @property
     def tensorflow(self) -> Self:
         return self
+
+    def read(self, source: ImageLike) -> tuple[NDArray[np.uint8], Inputs]:
+        """An image's pixels, and the inputs of its pass."""
+        pixels = source if isinstance(source, np.ndarray) else read_image(source)
+        return pixels, image_inputs(pixels, self.outline.canvases)
 
     def runner(self, task: Task = "detect", explain: bool = False) -> Runner:
         """Gives each image's padded detections, and its evidence if it is to `explain`."""

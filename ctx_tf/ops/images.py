@@ -1,4 +1,4 @@
-"""Putting an image on its canvas inside a graph, and scaling its values."""
+"""Putting an image on its canvas, the same way wherever TensorFlow runs the detector."""
 
 import tensorflow as tf
 
@@ -14,11 +14,19 @@ from ctx_tf.colours import DEVIATION, MEAN, PADDING
     autograph=False,
 )
 def place(image: tf.Tensor, canvas: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
-    """Resizes a uint8 image to `size`, and pads it below and to the right with the mean colour.
+    """Resizes a uint8 image to `size`, and pads it below and to the right with the mean colour."""
 
-    As in Pillow, which does this outside graphs, the rows are resized and rounded first.
-    """
-    resized = _resize(_resize(image, [tf.shape(image)[0], size[1]]), size)
+    def resize(antialias: bool) -> tf.Tensor:
+        return tf.saturate_cast(tf.image.resize(image, size, antialias=antialias) + 0.5, tf.uint8)
+
+    given = tf.shape(image)[:2]
+    resized = tf.case(
+        [
+            (tf.reduce_all(given == size), lambda: image),
+            (tf.reduce_all(given <= size), lambda: resize(antialias=False)),
+        ],
+        default=lambda: resize(antialias=True),
+    )
 
     def filler(height: tf.Tensor, width: tf.Tensor) -> tf.Tensor:
         return tf.tile(tf.constant([[PADDING]], tf.uint8), [height, width, 1])
@@ -26,20 +34,6 @@ def place(image: tf.Tensor, canvas: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
     rows = tf.concat([resized, filler(size[0], canvas[1] - size[1])], axis=1)
     placed = tf.concat([rows, filler(canvas[0] - size[0], canvas[1])], axis=0)
     return tf.ensure_shape(placed, [None, None, 3])
-
-
-def _resize(image: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
-    def resize(antialias: bool) -> tf.Tensor:
-        return tf.saturate_cast(tf.image.resize(image, size, antialias=antialias) + 0.5, tf.uint8)
-
-    given = tf.shape(image)[:2]
-    return tf.case(
-        [
-            (tf.reduce_all(given == size), lambda: image),
-            (tf.reduce_all(given <= size), lambda: resize(antialias=False)),
-        ],
-        default=lambda: resize(antialias=True),
-    )
 
 
 def normalise(images: tf.Tensor) -> tf.Tensor:

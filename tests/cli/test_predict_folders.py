@@ -21,7 +21,7 @@ def stand_in(tmp_path, monkeypatch):
         return (site() for _ in images)
 
     model = SimpleNamespace(stream=stream, categories=CATEGORIES)
-    monkeypatch.setattr(_flags, "load_model", lambda _: model)
+    monkeypatch.setattr(_flags, "load_model", lambda *_: model)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.chdir(tmp_path)
     first, second = (Image.new("RGB", (8, 8), colour) for colour in ("red", "blue"))

@@ -200,7 +200,7 @@ def test_mistakes(exported, tmp_path, capsys):
 
 
 def test_without_a_model_dir_the_pretrained_model_goes_to_runs(trained, tmp_path, monkeypatch):
-    monkeypatch.setattr(storage, "PRETRAINED_DIR", trained)
+    monkeypatch.setattr("ctx_tf.api.PRETRAINED_DIR", trained)
     monkeypatch.setattr(
         export,
         "_write",
