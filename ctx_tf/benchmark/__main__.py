@@ -12,8 +12,9 @@ from ctx_tf.benchmark import commands, inference, materials, operations, trainin
 CASES: list[Callable[..., worker.Case]] = [
     materials.prepare,
     *(inference.inference, inference.api, inference.saved_model, inference.contexts),
-    *(inference.model_alone, inference.compilations),
-    *(commands.predict, commands.evaluate, commands.whole_predict),
+    *(inference.litert_size, inference.compilations),
+    *(commands.predict, commands.evaluate, commands.command, commands.command_memory),
+    commands.import_tensorflow,
     *(training.step, training.whole_run, training.pipeline),
     *(operations.pool, operations.relation_head),
 ]
@@ -24,7 +25,8 @@ def main() -> None:
     logging.getLogger("ctx_tf").setLevel(logging.INFO)
     gpus = tf.config.list_physical_devices("GPU")
     versions = {"tensorflow": tf.__version__, "keras": keras.__version__}
-    versions |= {d.name: d.version for d in importlib.metadata.distributions(name="ctx_tf")}
+    for name in "ai-edge-litert", "ctx_tf":
+        versions |= {d.name: d.version for d in importlib.metadata.distributions(name=name)}
     if gpus:
         versions["GPU"] = tf.config.experimental.get_device_details(gpus[0])["device_name"]
     worker.serve(

@@ -13,7 +13,16 @@ import numpy as np
 import tensorflow as tf
 
 import ctx_tf
-from ctx_tf.benchmark.materials import check_device, facts_of, files_in, generated_jpeg, same_size
+from ctx_tf.benchmark.materials import (
+    PEOPLE_FILE,
+    check_device,
+    facts_of,
+    files_in,
+    generated_jpeg,
+    people_seen,
+    precision_of,
+    same_size,
+)
 from ctx_tf.benchmark.worker import PHOTOS_IN_TURN, Case
 from ctx_tf.data.canvas import Canvases, Inputs
 from ctx_tf.data.images import read_image
@@ -27,6 +36,7 @@ from ctx_tf.inference.tensorflow_backend import TensorFlowBackend
 from ctx_tf.layers.base import building
 from ctx_tf.models import Detector, storage
 from ctx_tf.models.contexts.person import PersonContext
+from ctx_tf.precision import Precision
 from ctx_tf.training.transfer import copy_weights
 
 PEOPLE = 10
@@ -49,17 +59,19 @@ def inference(
     return Case(call, facts)
 
 
-def api(model: str, images: str, count: int = 1) -> Case:
+def api(model: str, images: str, count: int = 1, precision: Precision | None = None) -> Case:
     """`predict` on `count` JPEGs a call."""
-    predictor = ctx_tf.load(model)
+    predictor = ctx_tf.load(model, precision or precision_of(model))
     paths = files_in(images, max(count, PHOTOS_IN_TURN))
 
     def call(turn: int) -> None:
         chosen = paths[:count] if count > 1 else [paths[turn % len(paths)]]
-        predictor.predict(path.read_bytes() for path in chosen)
+        predictor.predict([path.read_bytes() for path in chosen])
 
-    warm_ups = len(paths) if count == 1 else 1
-    return Case(call, facts_of(predictor.detector), warm_ups, divisor=count)
+    facts = {"precision": predictor.precision, "classes": len(predictor.categories)}
+    if (people := Path(images, PEOPLE_FILE)).exists():
+        facts["people"] = people.read_text()
+    return Case(call, facts, len(paths) if count == 1 else 1, divisor=count)
 
 
 def saved_model(model: str, images: str) -> Case:
@@ -74,11 +86,12 @@ def saved_model(model: str, images: str) -> Case:
     return Case(call, warm_ups=len(files))
 
 
-def model_alone(model: str, images: str) -> Case:
-    """Images that are already decoded and on their canvas."""
-    predictor = ctx_tf.load(model)
-    pixels = [x["image"] for x in inputs_of(predictor.detector, images, PHOTOS_IN_TURN)]
-    return Case(lambda _: predictor.predict(pixels), warm_ups=1, divisor=len(pixels))
+def litert_size(model: str) -> Case:
+    def call(_: int) -> float:
+        with tempfile.TemporaryDirectory(dir=Path(model).parent) as folder:
+            return ctx_tf.load(model, "int8").export(folder, "litert").stat().st_size / 2**20
+
+    return Case(call, warm_ups=0, measures_itself=True)
 
 
 def contexts(model: str, images: str, kept: list[str]) -> Case:
@@ -112,7 +125,7 @@ def admit_people(detector: Detector, inputs: Inputs, count: int) -> int:
     context = detector.context(PersonContext)
     context.predictor.people.configure(max_detections=count, score_floor=0.0)  # type: ignore[attr-defined]
     forward = detector.forward({name: tf.constant(x[None]) for name, x in inputs.items()})
-    return int(np.any(forward[context.name]["confidences"][0], axis=-1).sum())
+    return int(people_seen(forward)[0])
 
 
 def compilations(model: str, gpu: bool) -> Case:
@@ -120,7 +133,7 @@ def compilations(model: str, gpu: bool) -> Case:
     dumps = Path(tempfile.mkdtemp(dir=Path(model).parent))
     os.environ["XLA_FLAGS"] = f"--xla_dump_to='{dumps}' --xla_dump_hlo_as_text"
     check_device(gpu)
-    predictor, facts = ctx_tf.load(model), dict[str, Any]()
+    predictor, facts = ctx_tf.load(model, "float32"), dict[str, Any]()
 
     def caused_by(sizes: Sequence[Sequence[int]]) -> tuple[int, int]:
         before = set(dumps.glob("*before_optimizations.txt"))

@@ -1,11 +1,14 @@
 """The models and image folders that rows name. They are made once, in a process that is not timed.
 
-Models are "default", "export" and "N-classes". Images are "photos" and "HEIGHTxWIDTH".
+Models are "default", "lsc", "shipped", "export" and "N-classes". Images are "photos", "N-people"
+and "HEIGHTxWIDTH".
 """
 
+import functools
 import io
 import itertools
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,25 +20,36 @@ import tensorflow as tf
 from PIL import Image
 
 import ctx_tf
-from ctx_tf.benchmark.worker import LABELS_FILE, Case, seeded_boxes
+from ctx_tf.benchmark.worker import LABELS_FILE, PHOTOS_IN_TURN, Case, seeded_boxes
 from ctx_tf.config import gin_config
 from ctx_tf.data.attachments import Roles
 from ctx_tf.data.canvas import Canvases
 from ctx_tf.data.coco_writer import to_coco
 from ctx_tf.data.dataset import Category, Example, ImageSource
 from ctx_tf.data.images import find_images, image_size, read_image
+from ctx_tf.data.inputs import image_inputs, input_specs
 from ctx_tf.data.readers import read_dataset
 from ctx_tf.data.splits import select_split
 from ctx_tf.errors import UserError
-from ctx_tf.files import local_path
+from ctx_tf.files import PRETRAINED_DIR, local_path
 from ctx_tf.hardware import Hardware, choose_hardware
+from ctx_tf.inference.runner import Runner
 from ctx_tf.layers.base import building
-from ctx_tf.models import Detector
-from ctx_tf.models.storage import TrainedDetector, read_model, save_model
+from ctx_tf.models import Detector, ForwardPass
+from ctx_tf.models.storage import TrainedDetector, classes_of, read_model, save_model
+from ctx_tf.precision import Precision
 from ctx_tf.training import Stage
 
 DEFAULT_CONFIG, SAME_SIZE_CONFIG = "gin/full.gin", "gin/coco_r50_fpn.gin"
 
+PEOPLE_FILE = "people.txt"
+
+_UNTRAINED = {
+    "default": (DEFAULT_CONFIG, ["CloseLook.max_people = 3", "CloseLook.person_threshold = 0.0"]),
+    "lsc": ("gin/lsc.gin", []),
+}
+"""Random weights find nobody by themselves."""
+_MOST_PHOTOS, _MOST_SEARCHED = 400, 40
 _CLASSES, _MOST_ADD_ONS, _OBJECTS = 80, 16, 7
 _COCO_SIZES = ((480, 640), (427, 640), (480, 640), (375, 500), (426, 640))
 _DISTINCT = 8
@@ -48,35 +62,75 @@ def prepare(
     count: int,
     gin_params: Sequence[str],
     model_dir: str | None,
+    lsc_model_dir: str | None,
     data: str | None,
     images: str | None,
 ) -> Case:
     root = Path(workspace)
+    given = {"default": model_dir, "lsc": lsc_model_dir, "shipped": PRETRAINED_DIR}
 
-    def save(name: str, classes: int) -> None:
-        with gin_config([DEFAULT_CONFIG], gin_params):
-            save_model(_untrained(classes), root / name)
-
-    if model_dir:
-        (root / "default").symlink_to(local_path(model_dir).resolve())
-        categories = tuple(Category(**c) for c in read_model(root / "default")[1]["categories"])
-    else:
-        categories = _categories(_CLASSES)
-        if {"default", "export"} & set(names):
-            save("default", _CLASSES)
-    labelled_as, photos = _photos(data, images, categories, max(count, _DISTINCT))
-    for name in names:
+    @functools.cache
+    def model(name: str) -> Path:
         if name == "export":
-            ctx_tf.load(root / "default").export(root / name)
-        elif name.endswith("-classes"):
-            save(name, int(name.partition("-")[0]))
-        elif name == "photos":
+            ctx_tf.load(model("lsc"), "float32").export(root / name)
+        elif folder := given.get(name):
+            (root / name).symlink_to(local_path(folder).resolve())
+        else:
+            config, bindings = _UNTRAINED.get(name, _UNTRAINED["default"])
+            classes = _CLASSES if name in given else int(name.removesuffix("-classes"))
+            with gin_config([config], [*bindings, *gin_params]):
+                save_model(_untrained(classes), root / name)
+        return root / name
+
+    categories = _categories(_CLASSES)
+    if lsc_model_dir:  # It is the one that is scored.
+        categories = classes_of(read_model(model("lsc"))[1])[0]
+    is_searched = (data or images) and any(name.endswith("-people") for name in names)
+    wanted = max(count, _DISTINCT, _MOST_PHOTOS if is_searched else 0)
+    labelled_as, photos = _photos(data, images, categories, wanted)
+    for name in names:
+        if name == "photos":
             _write(root / name, labelled_as, photos, count)
-        elif name != "default":
-            height, width = map(int, name.split("x"))
-            resized = [_resized(photo, height, width) for photo in photos[:_DISTINCT]]
+        elif name.endswith("-people"):
+            found = _with_people(model("default"), labelled_as, photos, int(name.split("-")[0]))
+            _write(root / name, labelled_as, list(found), len(found))
+            (root / name / PEOPLE_FILE).write_text(", ".join(map(str, found.values())))
+        elif size := re.fullmatch(r"(\d+)x(\d+)", name):
+            resized = [_resized(photo, *map(int, size.groups())) for photo in photos[:_DISTINCT]]
             _write(root / name, labelled_as, resized, count)
+        else:
+            model(name)
     return Case(lambda _: None, warm_ups=0)
+
+
+def precision_of(model: str) -> Precision:
+    """Random weights have no accuracy to keep, so `auto` could not judge them."""
+    return "auto" if Path(model).is_symlink() else "int8"
+
+
+def people_seen(forward: ForwardPass) -> tf.Tensor:
+    """[B] how many people the add-on predictor looks at."""
+    return tf.math.count_nonzero(tf.reduce_any(forward["person"]["confidences"] > 0, -1), -1)
+
+
+def _with_people(
+    model: Path, categories: Sequence[Category], photos: Sequence[Example], count: int
+) -> dict[Example, int]:
+    """The photos in which the model looks at the number of people nearest to `count`."""
+    loaded = ctx_tf.load(model, "float32")
+    detector, canvases = loaded.detector, Canvases(loaded.detector.canvases)
+    if not loaded.roles:
+        raise UserError("This row needs a --model_dir with both contexts, from gin/full.gin.")
+    specs = {name: input_specs()[name] for name in ("image", "image_size", "original_size")}
+    runner = Runner(lambda x: people_seen(detector.forward(x)), specs, loaded.hardware)
+    is_person = np.array([category.name == loaded.roles.person for category in categories])
+    likeliest = sorted(photos, key=lambda photo: abs(is_person[photo.labels].sum() - count))
+    seen: dict[Example, int] = {}
+    for photo in likeliest[:_MOST_SEARCHED]:
+        [seen[photo]] = map(int, runner([image_inputs(read_image(photo.source), canvases)]))
+        if list(seen.values()).count(count) == PHOTOS_IN_TURN:
+            break
+    return dict(sorted(seen.items(), key=lambda pair: abs(pair[1] - count))[:PHOTOS_IN_TURN])
 
 
 def _untrained(classes: int, dtype_policy: str = "float32") -> TrainedDetector:

@@ -1,10 +1,13 @@
-"""The worker for torchvision's Faster R-CNN. It runs as a script, in an environment of its own."""
+"""The worker for torchvision and Ultralytics. It runs as a script, in an environment of its own."""
 
 import json
+import os
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torchvision
 import worker
@@ -97,6 +100,25 @@ def jpeg(images: str, size: list[int] | None) -> Case:
     return _detecting(list(map(decoding, files)), size, gpu=False, bfloat16=False)
 
 
+def yolo(images: str, size: list[int], name: str) -> Case:
+    """Ultralytics' own `predict`. With random weights no box reaches its NMS, which flatters it."""
+    threads, settings = torch.get_num_threads(), tempfile.mkdtemp(dir=Path(images).parent)
+    os.environ |= {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "0", "YOLO_CONFIG_DIR": settings}
+    import cv2
+    import ultralytics
+
+    model, files = ultralytics.YOLO(f"{name}.yaml"), _files(images, worker.PHOTOS_IN_TURN)
+    weights = round(sum(weight.numel() for weight in model.parameters()) / 1e6, 1)
+
+    def call(turn: int) -> None:
+        pixels = cv2.imdecode(np.frombuffer(files[turn % len(files)], np.uint8), cv2.IMREAD_COLOR)
+        model.predict(pixels, imgsz=size, rect=False, device="cpu", verbose=False)
+
+    call(0)
+    torch.set_num_threads(threads)  # Its first call leaves one core unused.
+    return Case(call, {"million weights": weights, "ultralytics": ultralytics.__version__})
+
+
 def step(
     images: str,
     size: list[int] | None,
@@ -150,7 +172,7 @@ def pool() -> Case:
 
 if __name__ == "__main__":
     worker.serve(
-        {case.__name__: case for case in (inference, jpeg, step, pool)},
+        {case.__name__: case for case in (inference, jpeg, yolo, step, pool)},
         {"torch": torch.__version__, "torchvision": torchvision.__version__},
         lambda: torch.cuda.max_memory_allocated() or None,
     )

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ctx_tf import processor
 from ctx_tf.benchmark.rows import Kind, Row, Side
 from ctx_tf.benchmark.runner import Measured
 
@@ -61,9 +62,11 @@ def record(row: Row, results: Mapping[Side, Measured]) -> Record:
 def machine() -> dict[str, Any]:
     info = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    without_vnni = "AVX2 only" if processor.has_avx2() else "neither VNNI nor AVX2"
     return {
         "CPU": named[1] if named else platform.machine(),
-        "cores": len(os.sched_getaffinity(0)) if info.exists() else os.cpu_count(),
+        "int8": "VNNI" if processor.has_vnni() else without_vnni,
+        "cores": processor.cores(),
         "GB of memory": round(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 1e9),
         "system": platform.system(),
         "python": platform.python_version(),

@@ -7,10 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ctx_tf import processor
 from ctx_tf.errors import UserError
 
 _CPU_SIZE, GPU_SIZE = [480, 640], [800, 1344]
 _PEER_SIZES = {"same": (_CPU_SIZE, "480x640"), "default": (None, "its default 800 px")}
+_LSC = {"model": "lsc", "images": "photos"}
 
 
 class Kind(enum.Enum):
@@ -56,6 +58,8 @@ def all_rows(gin_params: Sequence[str], folder_images: int, run: Mapping[str, An
     return [
         _same_size("cpu/same-size", "inference", 1, 1.2, gin_params),
         *_jpeg_to_detections(),
+        *_shipped(),
+        *_exports(),
         *_layers(),
         *_own_costs(),
         _same_size("gpu/batch-1", "inference", 1, 3, gin_params),
@@ -97,16 +101,48 @@ def _same_size(
 
 
 def _jpeg_to_detections() -> Iterator[Row]:
-    ours = {
-        "api": ("Python API", Side("api", {"model": "default", "images": "photos"})),
-        "export": ("SavedModel", Side("saved_model", {"model": "export", "images": "photos"})),
-    }
-    for size_name, (size, size_words) in _PEER_SIZES.items():
-        peer = Side("jpeg", {"images": "photos", "size": size}, is_peer=True)
-        for name, (words, side) in ours.items():
-            title = f"CPU, default model (the smaller), JPEG to detections: {words}"
-            title += f"; peer at {size_words}"
-            yield Row(f"cpu/jpeg/{name}-{size_name}", title, side, peer, 2)
+    photos = {"images": "photos", "size": _CPU_SIZE}
+    lsc, torchvision = Side("api", _LSC), Side("jpeg", photos, is_peer=True)
+    title = "`gin/lsc.gin`, JPEG to detections, against"
+    yield Row("cpu/jpeg/torchvision", f"{title} torchvision", lsc, torchvision, _column(8, 3.5))
+    for name, target in ("YOLOv8s", _column(1, None)), ("YOLO26n", None):
+        yolo = Side("yolo", {**photos, "name": name.lower()}, is_peer=True)
+        yield Row(f"cpu/jpeg/{name.lower()}", f"{title} {name}", lsc, yolo, target)
+    for precision in ["float32"] + ["bfloat16"] * processor.has_bfloat16():
+        ours = Side("api", {**_LSC, "precision": precision})
+        yield Row(f"cpu/jpeg/{precision}", f"{title} torchvision: {precision}", ours, torchvision)
+
+    ours = Side("api", {"model": "default", "images": "3-people"})
+    peer = Side("jpeg", photos | {"images": "3-people"}, is_peer=True)
+    title = "`gin/full.gin` with 3 people, JPEG to detections, against torchvision"
+    yield Row("cpu/people/torchvision", title, ours, peer, _column(4, 2))
+
+
+def _shipped() -> Iterator[Row]:
+    inputs = {"model": "shipped", "images": "photos"}
+    auto, plain = Side("api", inputs, 6), Side("api", {**inputs, "precision": "float32"}, 6)
+    title = "The shipped model, JPEG to detections, against float32"
+    yield Row("cpu/shipped/float32", title, auto, plain, _column(3, 1.5))
+
+    seconds = Side("command", {**inputs, "count": 1}, 3, process="start")
+    importing = Side("import_tensorflow", {}, 3, process="start")
+    title = "`ctx-tf predict` on one photo with the shipped model, against importing TensorFlow"
+    yield Row("cpu/start/time", title, seconds, importing, 1)
+    memory = Side("command_memory", inputs, 1, process="start")
+    yield Row("cpu/start/memory", "Its peak memory, in MB", memory, None, 600, Kind.COUNT)
+
+
+def _exports() -> Iterator[Row]:
+    served = Side("saved_model", {"model": "export", "images": "photos"})
+    peer = Side("jpeg", {"images": "photos", "size": _CPU_SIZE}, is_peer=True)
+    title = "`gin/lsc.gin` as a SavedModel, JPEG to detections, against torchvision"
+    yield Row("cpu/export/saved-model", title, served, peer, 2)
+    size, title = Side("litert_size", {"model": "default"}, 1), "`gin/full.gin` for LiteRT, in MiB"
+    yield Row("cpu/export/litert", title, size, None, 70, Kind.COUNT)
+
+
+def _column(with_vnni: float, without: float | None) -> float | None:
+    return with_vnni if processor.has_vnni() else without
 
 
 def _layers() -> Iterator[Row]:
@@ -136,12 +172,14 @@ def _own_costs() -> Iterator[Row]:
     title = "Person Context with 10 people against the control"
     yield Row("cpu/contexts/person", title, person, control, 0.15, Kind.OVERHEAD)
 
-    alone = Side("model_alone", inputs, 3, process="commands")
-    for name in "predict", "evaluate":
-        title = f"`{name}` on a loaded model against the model's own time, an image"
-        command = Side(name, inputs, 3, process="commands")
-        yield Row(f"cpu/commands/{name}", title, command, alone, 0.15, Kind.OVERHEAD)
-    pipeline = Side("pipeline", inputs, 3, process="commands")
+    one, predict, evaluate = (
+        Side(name, _LSC, 6, process="commands") for name in ("api", "predict", "evaluate")
+    )
+    title = "`predict` on a folder, drawings included, against one photo at a time"
+    yield Row("cpu/commands/predict", title, predict, one, 1)
+    title = "`evaluate` against one photo at a time"
+    yield Row("cpu/commands/evaluate", title, evaluate, one, 0.15, Kind.OVERHEAD)
+    pipeline = Side("pipeline", _LSC, 3, process="commands")
     title = "Input pipeline, a core"
     yield Row("cpu/commands/pipeline", title, pipeline, None, 150, Kind.RATE, as_rate=True)
 
@@ -161,7 +199,7 @@ def _whole_run(options: Mapping[str, Any]) -> Iterator[Row]:
 def _scaling(many: int) -> Iterator[Row]:
     ways = {
         "api": ("api", "Python API, an image", 3),
-        "predict": ("whole_predict", "`predict`, the whole command", 1),
+        "predict": ("command", "`predict`, the whole command", 1),
     }
     sizes = {"320px": "240x320", "12mp": "3000x4000"}
     for way, size, classes in itertools.product(ways, sizes, (5, 1200)):
@@ -170,6 +208,9 @@ def _scaling(many: int) -> Iterator[Row]:
         ours, one = (Side(case, {**inputs, "count": count}, turns) for count in (many, 1))
         title = f"{words}: {many} images against one, {sizes[size]}, {classes:,} classes"
         yield Row(f"scaling/{way}-{size}-{classes}", title, ours, one, kind=Kind.OVERHEAD)
+    crowd, nobody = (Side("api", {"model": "default", "images": f"{n}-people"}, 6) for n in (50, 0))
+    title = "`gin/full.gin` on the photos nearest to 50 people, against those nearest to none"
+    yield Row("scaling/people", title, crowd, nobody, kind=Kind.OVERHEAD)
 
 
 def _compilations(name: str, gpu: bool) -> Row:

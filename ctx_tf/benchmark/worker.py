@@ -4,6 +4,8 @@ A worker first writes its versions. Then it answers each request, both being lin
 
     {"case": NAME, "options": {...}, "turn": null}  ->  builds the case and warms it up
     {"case": NAME, "options": {...}, "turn": 3}     ->  {"value", "facts", "memory"}, or {"error"}
+
+As a script, it runs the command in its arguments and writes that one's seconds and peak bytes.
 """
 
 import json
@@ -11,6 +13,7 @@ import os
 import random
 import resource
 import statistics
+import subprocess
 import sys
 import time
 import traceback
@@ -65,8 +68,7 @@ def serve(
                 built[key].call(warm_up)
             return {}
         value = take_turn(built[key], turn)
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        memory = {"host": peak * (1 if sys.platform == "darwin" else 1024), "gpu": gpu_peak()}
+        memory = {"host": _peak_bytes(resource.RUSAGE_SELF), "gpu": gpu_peak()}
         return {"value": value, "facts": dict(built[key].facts), "memory": memory}
 
     print(json.dumps(dict(versions)), file=replies, flush=True)
@@ -87,3 +89,13 @@ def seeded_boxes(count: int, height: int = 480, width: int = 640) -> list[list[f
         x, y = draw.uniform(0, width - w), draw.uniform(0, height - h)
         boxes.append([x, y, x + w, y + h])
     return boxes
+
+
+def _peak_bytes(who: int) -> int:
+    return resource.getrusage(who).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+if __name__ == "__main__":
+    started = time.perf_counter()
+    subprocess.run(sys.argv[1:], stdout=sys.stderr, check=True)
+    print(json.dumps([time.perf_counter() - started, _peak_bytes(resource.RUSAGE_CHILDREN)]))

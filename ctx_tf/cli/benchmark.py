@@ -1,4 +1,4 @@
-"""Time ctx_tf against torchvision's Faster R-CNN, and against its own targets."""
+"""Time ctx_tf against torchvision's Faster R-CNN, YOLO and its own targets."""
 
 import argparse
 import itertools
@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _FEWEST_IMAGES = 8
-_SETTINGS = ("model_dir", "data", "images", "folder_images", "turns", "gin_params")
+_INPUTS = ("model_dir", "lsc_model_dir", "data", "images")
+_SETTINGS = (*_INPUTS, "folder_images", "turns", "gin_params")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,8 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="cpu",
         help="cpu (the default), gpu, training, scaling or names of rows, separated by commas",
     )
-    parser.add_argument("--peer_python", help="a Python that has torch and torchvision")
+    parser.add_argument("--peer_python", help="a Python that has torchvision and ultralytics")
     parser.add_argument("--model_dir", help="a trained gin/full.gin (default: random weights)")
+    parser.add_argument("--lsc_model_dir", help="a trained gin/lsc.gin (default: random weights)")
     parser.add_argument("--data", help="a dataset, for real photos and the training run")
     parser.add_argument("--images", help="a folder of photos, or that of --data's images")
     parser.add_argument("--output_dir", help="default: runs/benchmark/<time>")
@@ -71,7 +73,7 @@ def run(args: argparse.Namespace) -> None:
         runner, rows = Runner(Path(workspace), log, peer, args.turns), chosen(workspace)
         if peer:
             _check_peer(runner)
-        inputs = {name: getattr(args, name) for name in ("model_dir", "data", "images")}
+        inputs = {name: getattr(args, name) for name in _INPUTS}
         runner.prepare(rows, count=args.folder_images, gin_params=args.gin_params, **inputs)
         _measure(args, runner, rows, output)
 
