@@ -16,6 +16,7 @@ from ctx_tf.export.quantization import quantize
 from ctx_tf.export.signatures import describe_items
 from ctx_tf.files import write_atomically
 from ctx_tf.models.detector import Detector
+from ctx_tf.models.forward_pass import ForwardPass
 from ctx_tf.models.storage import TrainedDetector
 from ctx_tf.ops.tensors import tracing_for_litert
 from ctx_tf.structures.tensors import Tensors
@@ -67,8 +68,14 @@ def convert(
     return quantize(content, "image", images)
 
 
-def convert_detector(detector: Detector, int8: bool) -> bytes:
-    """The whole forward pass for one image on any canvas. docs/serving.md lists its tensors."""
+def convert_detector(
+    detector: Detector, int8: bool, more: Callable[[ForwardPass], Tensors] = lambda _: {}
+) -> bytes:
+    """The whole forward pass for one image on any canvas. docs/serving.md lists its tensors.
+
+    Args:
+        more: Reads further outputs from the pass.
+    """
     specs = input_specs(detector.proposer.count)
     external = specs.pop("external_boxes") if detector.takes_boxes else {}
     specs = {name: specs[name] for name in ("image", "image_size", "original_size", "threshold")}
@@ -77,7 +84,8 @@ def convert_detector(detector: Detector, int8: bool) -> bytes:
 
     def detect(inputs: Tensors) -> Tensors:
         boxes = {name: inputs[f"external_{name}"] for name in external}
-        found = detector.forward(inputs | {"external_boxes": boxes}).detections
-        return {name: x for name, x in found._asdict().items() if x.shape[-1] != 0}
+        forward = detector.forward(inputs | {"external_boxes": boxes})
+        found = forward.detections._asdict() | more(forward)
+        return {name: x for name, x in found.items() if x.shape[-1] != 0}
 
     return convert(detect, specs, int8)

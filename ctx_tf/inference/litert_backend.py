@@ -64,10 +64,10 @@ class LiteRtBackend:
         return self if task == "detect" and not explain else self.tensorflow.runner(task, explain)
 
     def map(self, items: Iterable[tuple[Item, Inputs | None]]) -> Iterator[tuple[Item, Any]]:
-        """As `Runner.map`."""
+        """As `Runner.map`. A result is the padded detections and the pass's by-products."""
         batches = ((item, inputs and _as_batch(inputs)) for item, inputs in items)
         for item, outputs in self._interpreters.map(batches):
-            yield item, outputs and (_detections(outputs), None)
+            yield item, outputs and _from_batch(outputs)
 
 
 def _as_batch(inputs: Inputs) -> Arrays:
@@ -77,11 +77,9 @@ def _as_batch(inputs: Inputs) -> Arrays:
     return {name: np.asarray(x)[None] for name, x in flat.items()}
 
 
-def _detections(outputs: Arrays) -> PaddedDetections:
+def _from_batch(outputs: Arrays) -> tuple[PaddedDetections, Arrays]:
     """A file has no empty outputs, so a detector without items lacks two."""
     rows = {name: x[0] for name, x in outputs.items()}
-    no_items = {
-        "p_lacks": rows["scores"][:, None][:, :0],
-        "verdicts": rows["labels"][:, None][:, :0],
-    }
-    return PaddedDetections(**no_items | rows)
+    rows.setdefault("p_lacks", rows["scores"][:, None][:, :0])
+    rows.setdefault("verdicts", rows["labels"][:, None][:, :0])
+    return PaddedDetections(*map(rows.pop, PaddedDetections._fields)), rows

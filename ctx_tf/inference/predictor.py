@@ -182,8 +182,8 @@ class Predictor:
 
     def detect(
         self, examples: Sequence[Example], title: str, threshold: float | None = None
-    ) -> list[PaddedDetections]:
-        """@private What `predict` finds in labelled images, for scoring."""
+    ) -> list[dict[str, Any]]:
+        """@private For scoring: each image's padded "detections", and a file's by-products."""
         pairs = ((example.source, ExternalBoxes(example.proposals)) for example in examples)
         backend, threshold = self.backend, self.threshold if threshold is None else threshold
         jobs = self._jobs(backend, pairs, "detect", threshold)
@@ -195,7 +195,7 @@ class Predictor:
 
         outputs = backend.runner().map(map(work, jobs))
         shown = progress(outputs, title, total=len(examples), unit="image", leave=False)
-        return [padded for _, (padded, _) in shown]
+        return [{"detections": padded, **(more or {})} for _, (padded, more) in shown]
 
     def track(
         self, frames: PathLike | Iterable[ImageLike], fps: float = DEFAULT_FPS, **options: Any
@@ -288,7 +288,7 @@ class Predictor:
             warn_if_full(padded, self.threshold, job.name or "An image")
             found = unpad(padded, self.categories, self._outline.items)
         why = None
-        if evidence:
+        if isinstance(evidence, tuple):  # And not a converted model's by-products.
             from ctx_tf.inference.explanations import to_explanation
 
             base = self._backend.tensorflow.trained.detector.base

@@ -137,10 +137,11 @@ def convert(backend: "TensorFlowBackend") -> LiteRtBackend:
     if not has_litert():
         raise UserError("int8 needs ai-edge-litert, which is not installed on this machine.")
     from ctx_tf.export.litert import convert_detector
+    from ctx_tf.inference.by_products import by_products
 
-    line = "{desc} [{elapsed}]"
+    detector, line = backend.trained.detector, "{desc} [{elapsed}]"
     with backend.lock, progress(None, "Converting the model to int8", bar_format=line):
-        content = convert_detector(backend.trained.detector, int8=True)
+        content = convert_detector(detector, True, functools.partial(by_products, detector))
     return LiteRtBackend(content, backend.outline, lambda: backend)
 
 

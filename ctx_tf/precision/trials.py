@@ -39,7 +39,7 @@ def on_labels(
         matches = match(model.categories, examples, found)
         return lambda weights: mean_defined(weighted_average_precision(matches, weights)[:, 0])
 
-    own = [unpad(padded, model.categories) for padded in model.detect(examples, "Checking")]
+    own = [unpad(x["detections"], model.categories) for x in model.detect(examples, "Checking")]
     lost = paired_bootstrap(ap50(own), ap50(reference), len(examples))
     return {
         "kept": is_small(lost.value, lost.interval),

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from ctx_tf.data.attachments import known_roles, paper_add_ons
 from ctx_tf.data.canvas import Canvases
@@ -17,16 +16,18 @@ from ctx_tf.data.pipeline import read_ahead
 from ctx_tf.data.views import View, Views
 from ctx_tf.errors import UserError
 from ctx_tf.evaluation import outputs
+from ctx_tf.evaluation.coco import overlaps
 from ctx_tf.evaluation.person import predictor_ap
 from ctx_tf.evaluation.steps import classification_ap, proposal_recall
 from ctx_tf.hardware import Hardware
+from ctx_tf.inference.by_products import by_products, guesses
 from ctx_tf.inference.padded import unpad, warn_if_full
 from ctx_tf.inference.predictor import Predictor
 from ctx_tf.inference.runner import Runner
-from ctx_tf.models import AddOnPredictor, ForwardPass, LocalSceneContext
+from ctx_tf.models import AddOnPredictor, ForwardPass
 from ctx_tf.models.storage import TrainedDetector
 from ctx_tf.ops import boxes as box_ops
-from ctx_tf.ops.tensors import batch_gather, masked_top_k, pad_rows
+from ctx_tf.ops.tensors import batch_gather, masked_top_k
 from ctx_tf.progress import progress
 from ctx_tf.structures.detections import NO_OWNER, Detections
 from ctx_tf.structures.tensors import Tensors
@@ -83,8 +84,8 @@ class Validator:
     ) -> tuple[list[Detections], dict[str, Any]]:
         """The detections and all scores, on examples whose classes are matched to ours by name.
 
-        With `true_boxes`, the labelled boxes are scored besides the proposals (Table 2). With a
-        `converted` model the detections are its own, and ours only score the steps before them.
+        With `true_boxes`, the labelled boxes are scored besides the proposals (Table 2). A
+        `converted` model is scored in the detector's place.
         """
         detector, ours = self.model.detector, renumbered(self.model.categories, categories)
         if missing := [c.name for c in ours if c.id not in {known.id for known in categories}]:
@@ -95,17 +96,13 @@ class Validator:
         owner = None
         if roles and "add_ons" in detector.parts():
             owner = [category.name for category in categories].index(roles.person)
-        options = {"true_boxes": true_boxes, "exact": True}
-        results = self.run(examples, lambda x: self._evidence(x, owner), "Scoring", **options)
-        padded = [result["detections"] for result in results]
-        if converted:
-            padded = converted.detect(examples, "Scoring in int8", detector.threshold)
-        for example, own in zip(examples, padded, strict=True):
-            warn_if_full(own, detector.threshold, example.file_name)
+        results = self._evidence(examples, owner, true_boxes, converted)
+        for example, result in zip(examples, results, strict=True):
+            warn_if_full(result["detections"], detector.threshold, example.file_name)
         names = {category.id: category.name for category in categories}
         by_name = {old.name: new for old, new in zip(self.model.categories, ours, strict=True)}
         items = [names.get(by_name[item].id, item) for item in detector.items]
-        found = [unpad(own, ours, items) for own in padded]
+        found = [unpad(result["detections"], ours, items) for result in results]
         limits: dict[str, Any] = {
             "threshold": detector.threshold,
             "max_detections": detector.selection.max_detections,
@@ -113,7 +110,9 @@ class Validator:
         metrics = outputs.evaluate(categories, examples, found, roles=roles, **limits)
         metrics["precision"] = converted.precision if converted else detector.compute_dtype
         metrics["true_boxes"] = true_boxes
-        metrics["proposals"] = proposal_recall(examples, [result["overlaps"] for result in results])
+        pairs = zip(examples, results, strict=True)
+        best = [overlaps(e.boxes, result["proposals"]).max(axis=1) for e, result in pairs]
+        metrics["proposals"] = proposal_recall(examples, best)
         if "mil" in detector.parts():
             scores = np.array([result["presence"] for result in results])
             add_ons = roles.add_ons if roles else paper_add_ons([c.name for c in categories])
@@ -122,49 +121,54 @@ class Validator:
             )
         if roles and owner is not None:
             classes = [by_name[name] for name in detector.base.add_ons]
-            guesses = [_as_detections(result["expected"], classes) for result in results]
-            metrics["add_on_predictor"] = predictor_ap(categories, examples, guesses, roles)
+            guessed = [_as_detections(result, classes) for result in results]
+            metrics["add_on_predictor"] = predictor_ap(categories, examples, guessed, roles)
         return found, metrics
 
-    def _evidence(self, forward: ForwardPass, owner: int | None) -> dict[str, Any]:
-        """All that is scored, from one pass. `owner` is the true people's label."""
-        detector, regions = self.model.detector, forward.regions
-        overlaps = box_ops.iou(forward.truth.boxes, regions.boxes)
-        result = {
-            "detections": forward.detections,
-            "overlaps": tf.reduce_max(tf.where(regions.proposed[:, None], overlaps, 0.0), axis=-1),
-        }
-        if "mil" in detector.parts():
-            # This ranks as the probability does, and does not round to a tie as that nears 1.
-            result["presence"] = -detector.context(LocalSceneContext).presence(forward).log_absent
-        if owner is not None:
-            result["expected"] = _guesses(detector.parts()["add_ons"], forward, owner)
-        return result
+    def _evidence(
+        self,
+        examples: Sequence[Example],
+        owner: int | None,
+        true_boxes: bool,
+        converted: Predictor | None,
+    ) -> list[dict[str, Any]]:
+        """All that is scored of each image. `owner` is the true people's label.
+
+        The paper's add-on predictor is scored on the true people, which only TensorFlow can do.
+        """
+        detector = self.model.detector
+        predictor = detector.parts().get("add_ons")
+        needs_truth = owner is not None and isinstance(predictor, AddOnPredictor)
+
+        def work(forward: ForwardPass) -> dict[str, Any]:
+            found: dict[str, Any] = {}
+            if not converted:
+                found = {"detections": forward.detections, **by_products(detector, forward)}
+            return found | (_of_true_people(predictor, forward, owner) if needs_truth else {})
+
+        results: list[Any] = [{}] * len(examples)
+        if needs_truth or not converted:
+            results = self.run(examples, work, "Scoring", true_boxes=true_boxes, exact=True)
+        if converted:
+            own = converted.detect(examples, "Scoring in int8", detector.threshold)
+            results = list(map(operator.or_, results, own))
+        return results
 
 
-def _guesses(predictor: Any, forward: ForwardPass, label: int) -> Tensors:
-    """The add-on predictor's boxes, in the original image's pixels.
-
-    The paper's looks at the largest true people. The close look has already seen those detected.
-    """
+def _of_true_people(predictor: Any, forward: ForwardPass, label: int | None) -> Tensors:
+    """Its guesses for the largest."""
     truth, most = forward.truth, predictor.people.max_detections
-    if isinstance(predictor, AddOnPredictor):
-        is_person = truth.valid & (truth.labels == label)
-        chosen, valid = masked_top_k(box_ops.area(truth.boxes), is_person, most)
-        expected = predictor.expect_of(forward, batch_gather(truth.boxes, chosen), valid)
-    else:
-        expected = {name: pad_rows(x, most) for name, x in forward["person"].items()}
-    boxes = tf.reshape(expected["final"], [tf.shape(truth.boxes)[0], -1, 4])
-    boxes = box_ops.rescale(boxes, forward.image_size, forward.original_size)
-    return {"boxes": boxes, "scores": expected["confidences"]}
+    is_person = truth.valid & (truth.labels == label)
+    chosen, valid = masked_top_k(box_ops.area(truth.boxes), is_person, most)
+    return guesses(forward, predictor.expect_of(forward, batch_gather(truth.boxes, chosen), valid))
 
 
 def _as_detections(expected: dict[str, Any], add_ons: Sequence[Category]) -> Detections:
-    scores = expected["scores"].ravel()
+    scores = expected["guessed_scores"].ravel()
     classes = list(add_ons) * (len(scores) // len(add_ons))
     unlinked = np.full(len(scores), NO_OWNER, np.int32), np.zeros(len(scores))
     ids, names = [c.id for c in classes], [c.name for c in classes]
-    found = Detections(expected["boxes"], scores, ids, names, *unlinked)
+    found = Detections(expected["guessed_boxes"], scores, ids, names, *unlinked)
     return found.select(np.argsort(-scores, kind="stable")[: np.count_nonzero(scores)])
 
 
