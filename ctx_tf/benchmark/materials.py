@@ -61,10 +61,10 @@ def prepare(
     names: Sequence[str],
     count: int,
     gin_params: Sequence[str],
-    model_dir: str | None,
-    lsc_model_dir: str | None,
-    data: str | None,
-    images: str | None,
+    model_dir: str | None = None,
+    lsc_model_dir: str | None = None,
+    data: str | None = None,
+    images: str | None = None,
 ) -> Case:
     root = Path(workspace)
     given = {"default": model_dir, "lsc": lsc_model_dir, "shipped": PRETRAINED_DIR}

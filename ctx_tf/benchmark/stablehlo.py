@@ -28,7 +28,7 @@ from ctx_tf.training.step import Stepper
 def write_rows(folder: Path, size: Sequence[int], gin_params: Sequence[str] = ()) -> None:
     folder.mkdir(parents=True)
     name, images = "{}x{}".format(*size), str(folder / "photos")
-    materials.prepare(str(folder), [name], 8, (), None, None, None)
+    materials.prepare(str(folder), [name], 8, ())
     (folder / name).rename(images)
     for script in "replay.py", "peer.py", "worker.py":
         shutil.copy(Path(__file__).with_name(script), folder)

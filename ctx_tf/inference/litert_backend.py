@@ -53,12 +53,12 @@ class LiteRtBackend:
         canvas, size = self.outline.canvases.fit_with(np, original)
         shrink = max(1, int(min(original / size) / _LEAST_OVERSAMPLING))
         pixels = resized = source if is_array else read_image(source, shrink)
-        if (pixels.shape[:2] != size).any():
+        if not np.array_equal(pixels.shape[:2], size):
             resized = Image.fromarray(pixels).resize(size.tolist()[::-1], Image.Resampling.BILINEAR)
         image = np.tile(np.array(PADDING, np.uint8), (1, canvas[1], 1)).repeat(canvas[0], axis=0)
         image[: size[0], : size[1]] = resized
         inputs = {"image": image, "image_size": size, "original_size": original}
-        return pixels if (pixels.shape[:2] == original).all() else None, inputs
+        return pixels if np.array_equal(pixels.shape[:2], original) else None, inputs
 
     def runner(self, task: Task = "detect", explain: bool = False) -> "LiteRtBackend | Runner":
         return self if task == "detect" and not explain else self.tensorflow.runner(task, explain)

@@ -176,7 +176,9 @@ class Predictor:
             task, jobs = "link", (self._tiled(backend, job, tile) for job in jobs)
         work = ((job, None if isinstance(job, UserError) else job.inputs) for job in jobs)
         return (
-            job if outputs is None else self._result(job, outputs, task, roles, score_threshold)
+            job
+            if outputs is None
+            else self._result(job, outputs, task, roles, score_threshold, explain)
             for job, outputs in backend.runner(task, explain).map(work)
         )
 
@@ -278,6 +280,7 @@ class Predictor:
         task: Task,
         roles: Roles | None,
         threshold: float,
+        explain: bool,
     ) -> Result:
         (padded, evidence), boxes = outputs, job.external.boxes
         if isinstance(boxes, ExternalDetections):
@@ -288,7 +291,7 @@ class Predictor:
             warn_if_full(padded, self.threshold, job.name or "An image")
             found = unpad(padded, self.categories, self._outline.items)
         why = None
-        if isinstance(evidence, tuple):  # And not a converted model's by-products.
+        if explain:
             from ctx_tf.inference.explanations import to_explanation
 
             base = self._backend.tensorflow.trained.detector.base
