@@ -26,7 +26,9 @@ _NARROWEST = 128
 """The fewest inputs and outputs of a wide layer."""
 _WIDEST_STRIDE = 4
 """A convolution with a wider one cuts a transformer's patches."""
-_HEADROOM = 1.0
+_DEPTHS, _HEADROOMS = (10, 35), (1.0, 1.4)
+"""The factor on a range grows with the convolutions behind it. The first ones answer to edges and
+colours, which generated images have, and the later ones to objects, which they lack."""
 
 
 def quantize(content: bytes, input_name: str, images: Iterable[NDArray[Any]]) -> bytes:
@@ -109,8 +111,15 @@ class _Graph:
             interpreter.set_tensor(source, sample)
             interpreter.invoke()
             values = map(interpreter.get_tensor, part.outputs)
-            extremes.append([(-x.min(initial=0), x.max(initial=0)) for x in values])
-        return dict(zip(part.outputs, np.max(extremes, 0) * [-_HEADROOM, _HEADROOM], strict=True))
+            extremes.append([(x.min(initial=0), x.max(initial=0)) for x in values])
+        depths = {source: 0}
+        for op in ops:
+            depth = max(depths.get(i, 0) for i in op.inputs) + (self.code(op) == Op.CONV_2D)
+            depths |= dict.fromkeys(op.outputs, depth)
+        return {
+            index: usual * np.interp(depths[index], _DEPTHS, _HEADROOMS)
+            for index, usual in zip(part.outputs, np.mean(extremes, axis=0), strict=True)
+        }
 
     def completed(self, ops: list[schema.OperatorT], measured: Ranges) -> Ranges:
         """A range for every map. Maps that an op only moves share one, and a sum adds two up."""
@@ -155,9 +164,11 @@ class _Graph:
         """Gives each output channel its own scale, and returns those."""
         tensor = self.tensors[index]
         if tensor.type == Type.FLOAT32:
-            weights = self._values(index).reshape(tensor.shape[0], -1)
-            scales = np.maximum(np.abs(weights).max(axis=1), 1e-6) / 127
-            self._store(tensor, np.rint(weights / scales[:, None]).astype(np.int8))
+            weights = self._values(index).reshape(tensor.shape[0], -1, tensor.shape[-1])
+            scales = np.maximum(np.abs(weights).max(axis=(1, 2)), 1e-6) / 127
+            # Each tap of a kernel makes up for the rounding of the last, since both see much alike.
+            sums = np.rint(np.cumsum(weights / scales[:, None, None], axis=1))
+            self._store(tensor, np.diff(sums, axis=1, prepend=0).clip(-127, 127).astype(np.int8))
             _set_scales(tensor, Type.INT8, scales)
         return tensor.quantization.scale
 
