@@ -56,12 +56,13 @@ class Row:
 def all_rows(gin_params: Sequence[str], folder_images: int, run: Mapping[str, Any]) -> list[Row]:
     """`run` holds the options of the whole training run."""
     return [
-        _same_size("cpu/same-size", "inference", 1, 1.2, gin_params),
         *_jpeg_to_detections(),
         *_shipped(),
+        *_commands(),
         *_exports(),
+        _same_size("cpu/same-size", "inference", 1, 1.2, gin_params),
         *_layers(),
-        *_own_costs(),
+        *_contexts(),
         _same_size("gpu/batch-1", "inference", 1, 3, gin_params),
         _same_size("gpu/batch-8", "inference", 8, 3, gin_params),
         _same_size("gpu/step", "step", 8, 2.5, gin_params),
@@ -161,7 +162,7 @@ def _layers() -> Iterator[Row]:
         yield Row(f"cpu/layers/relations-{name}", title, table, written, 5)
 
 
-def _own_costs() -> Iterator[Row]:
+def _contexts() -> Iterator[Row]:
     inputs = {"model": "default", "images": "photos"}
     control, scene, person = (
         Side("contexts", {**inputs, "kept": kept}, 30, process="contexts")
@@ -172,6 +173,8 @@ def _own_costs() -> Iterator[Row]:
     title = "Person Context with 10 people against the control"
     yield Row("cpu/contexts/person", title, person, control, 0.15, Kind.OVERHEAD)
 
+
+def _commands() -> Iterator[Row]:
     one, predict, evaluate = (
         Side(name, _LSC, 6, process="commands") for name in ("api", "predict", "evaluate")
     )

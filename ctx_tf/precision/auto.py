@@ -104,8 +104,8 @@ def _first_use(saved: SavedDetector, precision: str) -> "Trial":
 def _trial(saved: SavedDetector, precision: str, judge: Callable[[Predictor], "Trial"]) -> "Trial":
     try:
         return judge(Predictor(saved.open(precision)))
-    except UserError as error:
-        return {"kept": False, "reason": str(error).splitlines()[0].rstrip(".")}
+    except Exception as error:  # Whatever the converter raises, float32 still works.
+        return {"kept": False, "reason": str(error).partition("\n")[0].rstrip(".") or repr(error)}
 
 
 def _finding(trial: "Trial") -> str:

@@ -37,6 +37,7 @@ from ctx_tf.training.frozen_steps import FrozenSteps
 logger = logging.getLogger(__name__)
 
 _DETECTIONS = operator.attrgetter("detections")
+_NO_GUESSES = {"guessed_boxes": np.zeros((0, 4)), "guessed_scores": np.zeros(0)}
 
 
 @dataclass(frozen=True)
@@ -140,18 +141,21 @@ class Validator:
         predictor = detector.parts().get("add_ons")
         needs_truth = owner is not None and isinstance(predictor, AddOnPredictor)
 
-        def work(forward: ForwardPass) -> dict[str, Any]:
-            found: dict[str, Any] = {}
-            if not converted:
-                found = {"detections": forward.detections, **by_products(detector, forward)}
-            return found | (_of_true_people(predictor, forward, owner) if needs_truth else {})
+        def guess(forward: ForwardPass) -> Tensors:
+            return _of_true_people(predictor, forward, owner) if needs_truth else {}
 
-        results: list[Any] = [{}] * len(examples)
-        if needs_truth or not converted:
-            results = self.run(examples, work, "Scoring", true_boxes=true_boxes, exact=True)
-        if converted:
-            own = converted.detect(examples, "Scoring in int8", detector.threshold)
-            results = list(map(operator.or_, results, own))
+        def work(forward: ForwardPass) -> dict[str, Any]:
+            found = {"detections": forward.detections, **by_products(detector, forward)}
+            return found | guess(forward)
+
+        if not converted:
+            return self.run(examples, work, "Scoring", true_boxes=true_boxes, exact=True)
+        results = converted.detect(examples, "Scoring in int8", detector.threshold)
+        if needs_truth:
+            peopled = [example for example in examples if owner in example.labels]
+            guessed = dict(zip(peopled, self.run(peopled, guess, "Scoring add-ons"), strict=True))
+            for example, result in zip(examples, results, strict=True):
+                result |= guessed.get(example, _NO_GUESSES)
         return results
 
 

@@ -108,7 +108,7 @@ def test_a_failed_row_fails_the_command_and_keeps_the_rest(command, side, capsys
 @pytest.mark.parametrize(
     ("flag", "message"),
     [
-        ("--rows=cpu/jpg", "names no row. Choose from: cpu/same-size, cpu/jpeg"),
+        ("--rows=cpu/jpg", "names no row. Choose from: cpu/jpeg, cpu/people"),
         ("--rows=training", "need --data"),
         ("--folder_images=2", "at least 8"),
         ("--peer_python=no/python", "no/python: No such file"),

@@ -9,11 +9,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from detectors import CLASSES, close_look, small_detector
 from PIL import Image
 
 import ctx_tf
 from ctx_tf import processor
 from ctx_tf.cli.main import main
+from ctx_tf.data.attachments import Roles
+from ctx_tf.data.dataset import Category
 from ctx_tf.data.images import read_image
 from ctx_tf.data.inputs import image_inputs
 from ctx_tf.data.synthetic.scenes import generate_scenes
@@ -21,6 +24,7 @@ from ctx_tf.errors import UserError
 from ctx_tf.files import cache_folder
 from ctx_tf.inference.padded import unpad
 from ctx_tf.inference.result import jpeg
+from ctx_tf.models import Context, ContextOutput, FileProposer, storage
 from ctx_tf.precision import auto, saved, trials
 
 ROOT = Path(__file__).parents[2]
@@ -72,6 +76,7 @@ def test_training_records_the_loss_and_auto_follows_it(folder, predictor):
     assert trial["AP50_lost"] == pytest.approx(full["AP50"] - low["AP50"], abs=1e-6)
     assert (low["precision"], full["precision"]) == ("int8", "float32")
     assert low.keys() == full.keys()
+    assert low["add_on_predictor"] == full["add_on_predictor"]
     assert low["proposals"]["AR"] == pytest.approx(full["proposals"]["AR"], abs=0.05)
     assert ctx_tf.load(folder).precision == ("int8" if trial["kept"] else "float32")
 
@@ -194,3 +199,25 @@ def test_the_litert_export_is_the_file_that_predict_runs(trained, int8, tmp_path
     assert (tmp_path / "model.tflite").read_bytes() == int8.backend.content
     with pytest.raises(UserError, match="max_megapixels"):
         int8.export(tmp_path, "litert", max_megapixels=1)
+
+
+class Silent(Context):
+    def call(self, forward):
+        return ContextOutput()
+
+
+@pytest.mark.slow
+def test_a_model_with_a_part_of_ones_own_is_converted_only_on_request(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(auto, "FEWEST_WEIGHTS", 0)
+    detector = small_detector(Silent(), close_look(), proposer=FileProposer(5))
+    categories = tuple(Category(*pair) for pair in enumerate(CLASSES))
+    roles, run = Roles("person", ("helmet", "vest")), {"finished": ["a"], "parts": {"a": []}}
+    storage.save_model(storage.TrainedDetector(detector, categories, roles, run), tmp_path)
+    plain, low = ctx_tf.load(tmp_path), ctx_tf.load(tmp_path, "int8")
+    assert (plain.precision, low.precision) == ("float32", "int8")
+    assert not list(tmp_path.glob("ctx_tf/models/*.safetensors"))
+    pixels = np.random.default_rng(0).integers(256, size=(64, 96, 3), dtype=np.uint8)
+    boxes = [np.array([[5.0, 5, 40, 60], [50, 10, 90, 50]])]
+    [own], [expected] = (model.predict([pixels], 0, proposals=boxes) for model in (low, plain))
+    assert trials.agreement([(own, expected)]) > 0.9
