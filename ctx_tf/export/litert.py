@@ -52,8 +52,10 @@ def convert(
         traced = tf.function(function, autograph=False).get_concrete_function(named)
     owner = tf.Module()
     owner.weights = list(traced.variables)
+    converter = tf.lite.TFLiteConverter.from_concrete_functions([traced], owner)
+    converter.exclude_conversion_metadata = True
     try:
-        content = tf.lite.TFLiteConverter.from_concrete_functions([traced], owner).convert()
+        content = converter.convert()
     except ConverterError as error:
         ops = ", ".join(dict.fromkeys(re.findall(r"error: [^'\n]*'tfl?\.(\w+)'", str(error))))
         raise UserError(

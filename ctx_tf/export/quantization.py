@@ -206,11 +206,13 @@ class _Graph:
 
 
 def _packed(model: schema.ModelT) -> bytes:
-    """The file, less the buffers that no op reads."""
+    """The file, less the buffers that no op reads and the tensors' long names."""
     used = {entry.buffer for entry in model.metadata}
     for graph in model.subgraphs:
         read = {i for op in graph.operators for i in op.inputs}.union(graph.outputs)
-        used.update(graph.tensors[i].buffer for i in read)
+        used.update(graph.tensors[i].buffer for i in read if i >= 0)
+        for index, tensor in enumerate(graph.tensors):
+            tensor.name = str(index)
     model = copy.copy(model)
     model.buffers = [b if i in used else schema.BufferT() for i, b in enumerate(model.buffers)]
     return bytes(flatbuffer_utils.convert_object_to_bytearray(model))

@@ -6,7 +6,6 @@ from typing import Any
 import tensorflow as tf
 
 from ctx_tf.ops.images import MEAN
-from ctx_tf.ops.pooling import read_cells
 from ctx_tf.ops.tensors import needs_static_shapes, shape_list
 
 
@@ -17,24 +16,25 @@ def crop(
 
     What lies outside a crop's frame [N, 4] gets the mean colour.
     """
-    _, height, width, _ = shape_list(images)
+    (_, height, width, _), count = shape_list(images), shape_list(windows)[0]
 
-    def taps(axis: int, count: int, length: Any) -> list[tuple[tf.Tensor, tf.Tensor]]:
-        low, high = windows[:, axis, None], windows[:, axis + 2, None]
-        centres = low + (high - low) * (tf.range(count, dtype=tf.float32) + 0.5) / count
+    def resample(lines: tf.Tensor, first: tf.Tensor, length: Any, axis: int) -> list[tf.Tensor]:
+        """Mixes lines, of which each crop has `length` from its `first`. Marks those inside."""
+        low, high, steps = windows[:, axis, None], windows[:, axis + 2, None], size[1 - axis]
+        centres = low + (high - low) * (tf.range(steps, dtype=tf.float32) + 0.5) / steps
         inside = (centres >= frames[:, axis, None]) & (centres < frames[:, axis + 2, None])
-        below, kept = tf.floor(centres - 0.5), tf.cast(inside, tf.float32)
-        index, share = tf.cast(below, tf.int32), centres - 0.5 - below
-        pairs = (index, 1 - share), (index + 1, share)
-        return [(tf.clip_by_value(i, 0, length - 1), weight * kept) for i, weight in pairs]
+        below = tf.floor(centres - 0.5)
+        places = (tf.clip_by_value(tf.cast(below, tf.int32) + i, 0, length - 1) for i in (0, 1))
+        before, after = (tf.cast(tf.gather(lines, first[:, None] + i), tf.float32) for i in places)
+        mixed = before + (after - before) * tf.expand_dims(centres - 0.5 - below, 2)
+        return [mixed, tf.expand_dims(tf.cast(inside, tf.float32), 2)]
 
-    stacked, total = tf.reshape(images, [1, -1, width, 3]), tf.constant(MEAN)
-    for rows, down in taps(1, size[0], height):
-        for columns, across in taps(0, size[1], width):
-            pixels = read_cells(stacked, (rows + which[:, None] * height)[None], columns[None])[0]
-            weights = down[:, :, None, None] * across[:, None, :, None]
-            total += (tf.cast(pixels, tf.float32) - MEAN) * weights
-    return total
+    rows, down = resample(tf.reshape(images, [-1, width * 3]), which * height, height, 1)
+    rows = (rows - tf.tile(MEAN, [width])) * down
+    columns = tf.reshape(tf.transpose(rows, [0, 2, 1]), [-1, 3 * size[0]])
+    columns, across = resample(columns, tf.range(count) * width, width, 0)
+    rows = tf.transpose(tf.reshape(columns * across, [count, size[1] * 3, size[0]]), [0, 2, 1])
+    return tf.reshape(rows + tf.tile(MEAN, [size[1]]), [count, *size, 3])
 
 
 def map_in_chunks(

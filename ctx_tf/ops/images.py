@@ -3,6 +3,7 @@
 import tensorflow as tf
 
 from ctx_tf.colours import DEVIATION, MEAN, PADDING
+from ctx_tf.ops.tensors import shape_list
 
 
 @tf.function(
@@ -38,4 +39,7 @@ def place(image: tf.Tensor, canvas: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
 
 def normalise(images: tf.Tensor) -> tf.Tensor:
     """From 0-255 to the range that ImageNet trunks expect."""
-    return (tf.cast(images, tf.float32) - MEAN) / DEVIATION
+    *leading, width, _ = shape = shape_list(images)
+    # Broadcasting over a row at a time is several times faster than over a pixel.
+    rows = tf.reshape(tf.cast(images, tf.float32), [*leading, width * 3])
+    return tf.reshape((rows - tf.tile(MEAN, [width])) / tf.tile(DEVIATION, [width]), shape)

@@ -1,9 +1,10 @@
 """Greedy non-maximum suppression with static shapes. B images, N candidates."""
 
+import numpy as np
 import tensorflow as tf
 
 from ctx_tf.ops import boxes as box_ops
-from ctx_tf.ops.tensors import batch_gather, in_xla, masked_top_k, pad_rows, shape_list
+from ctx_tf.ops.tensors import batch_gather, in_litert, in_xla, masked_top_k, pad_rows, shape_list
 
 _GROUPS_A_ROW = 32
 _ROUNDS_A_CHECK = 4
@@ -23,10 +24,17 @@ def nms(
     A box is dropped where its IoU with a better, kept box is above `threshold`. With `groups`
     [B, N], only boxes of one group compete.
     """
+    if threshold >= 1:
+        return masked_top_k(scores, valid, count)
     if groups is None:
         groups = tf.zeros_like(scores, tf.int32)
-    kernel = _by_fixed_point if in_xla() else _by_scan
-    return kernel(boxes, scores, valid, threshold, count, groups)
+    if in_xla():
+        return _by_fixed_point(boxes, scores, valid, threshold, count, groups)
+    # Groups are moved apart on a grid, which keeps coordinates small.
+    cell = tf.cast(tf.stack([groups % _GROUPS_A_ROW, groups // _GROUPS_A_ROW] * 2, -1), tf.float32)
+    extent = tf.reduce_max(boxes, [1, 2], True) - tf.reduce_min(boxes, [1, 2], True) + 1
+    kernel = _by_ranks if in_litert() else _by_scan
+    return kernel(boxes + cell * extent, scores, valid, threshold, count)
 
 
 def _by_fixed_point(
@@ -63,16 +71,9 @@ def _as_bits(mask: tf.Tensor) -> tf.Tensor:
 
 
 def _by_scan(
-    boxes: tf.Tensor,
-    scores: tf.Tensor,
-    valid: tf.Tensor,
-    threshold: float,
-    count: int,
-    groups: tf.Tensor,
+    boxes: tf.Tensor, scores: tf.Tensor, valid: tf.Tensor, threshold: float, count: int
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """TensorFlow's own kernel. Groups are moved apart on a grid, which keeps coordinates small."""
-    cell = tf.cast(tf.stack([groups % _GROUPS_A_ROW, groups // _GROUPS_A_ROW] * 2, -1), tf.float32)
-    extent = tf.reduce_max(boxes, [1, 2], True) - tf.reduce_min(boxes, [1, 2], True) + 1
+    """TensorFlow's own kernel."""
     lowest = tf.float32.min
 
     def one_image(image: tuple[tf.Tensor, tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
@@ -88,7 +89,7 @@ def _by_scan(
 
     # The GPU kernel fails without boxes, and ignores this threshold. It then returns masked boxes,
     # but only after all the others.
-    boxes, valid = pad_rows(boxes + cell * extent, 1), pad_rows(valid, 1)
+    boxes, valid = pad_rows(boxes, 1), pad_rows(valid, 1)
     images = boxes, tf.where(valid, pad_rows(scores, 1), lowest)
     if boxes.shape[0] == 1:  # LiteRT lacks the lists of `map_fn`.
         indices, real = (x[None] for x in one_image((images[0][0], images[1][0])))
@@ -96,6 +97,23 @@ def _by_scan(
         indices, real = tf.map_fn(one_image, images, fn_output_signature=(tf.int32, tf.bool))
     real &= batch_gather(valid, indices)
     return tf.where(real, indices, 0), real
+
+
+def _by_ranks(
+    boxes: tf.Tensor, scores: tf.Tensor, valid: tf.Tensor, threshold: float, count: int
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The scan, made to give the same in LiteRT.
+
+    That takes equal scores in any order, drops a box at the threshold itself, and repeats a box
+    without area. So scores become ranks, and each such box a square of its own beside the rest.
+    """
+    length = shape_list(scores)[1]
+    order, valid = masked_top_k(scores, valid, length)
+    boxes, ranks = batch_gather(boxes, order), -tf.range(length, dtype=tf.float32)[None]
+    squares = tf.reduce_min(boxes) + 2 * ranks[..., None] - [2.0, 2.0, 1.0, 1.0]
+    boxes = tf.where(box_ops.area(boxes)[..., None] > 0, boxes, squares)
+    kept, real = _by_scan(boxes, ranks, valid, threshold + float(np.finfo("float32").eps), count)
+    return tf.where(real, batch_gather(order, kept), 0), real
 
 
 def gather_kept(values: tf.Tensor, indices: tf.Tensor, real: tf.Tensor) -> tf.Tensor:

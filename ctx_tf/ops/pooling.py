@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from ctx_tf.ops import boxes as box_ops
-from ctx_tf.ops.tensors import in_litert, in_xla, shape_list
+from ctx_tf.ops.tensors import in_litert, needs_static_shapes, shape_list
 
 CANONICAL_SIZE, CANONICAL_STRIDE = 224, 16
 _BOXES_AT_ONCE = 48
@@ -63,8 +63,8 @@ def crop_and_resize_max(
     top = tf.cast(tf.gather(tops, level), tf.float32)
     step = (high - low) / (size * samples)
     first = low + step / 2 - 0.5 + tf.stack([tf.ones_like(top), top], axis=-1)
-    kernel = _by_gathers if in_xla() or in_litert() else _by_crop_and_resize
-    if in_litert() == "int8":
+    kernel = _by_gathers if needs_static_shapes() else _by_crop_and_resize
+    if in_litert() == "int8" and boxes.shape[0] == 1:
         kernel = _by_sums
     return kernel(maps, tf.stop_gradient(first), tf.stop_gradient(step), size, samples)
 

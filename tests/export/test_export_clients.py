@@ -1,9 +1,11 @@
 """The clients and the batching config, read from the docs."""
 
+import json
 import re
 import shutil
 import socket
 import subprocess
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -15,8 +17,10 @@ import pytest
 from serving_client import encode
 from tensorflow_serving.apis import prediction_service_pb2_grpc
 
+import ctx_tf
+
 DOCS = (Path(__file__).parents[2] / "docs" / "serving.md").read_text()
-REST, GRPC = re.findall(r"```python\n(.*?)```", DOCS, re.S)
+REST, GRPC, LITERT = re.findall(r"```python\n(.*?)```", DOCS, re.S)
 [BATCHING] = re.findall(r"```textproto\n(.*?)```", DOCS, re.S)
 SERVER = shutil.which("tensorflow_model_server")
 
@@ -44,6 +48,24 @@ def test_the_grpc_client_against_a_session(check_client, served, monkeypatch):
     stub = SimpleNamespace(Predict=lambda request, timeout: served.send([request])[0])
     monkeypatch.setattr(prediction_service_pb2_grpc, "PredictionServiceStub", lambda _: stub)
     check_client(GRPC)
+
+
+def test_the_litert_client_needs_no_tensorflow(trained, scenes, tmp_path):
+    pytest.importorskip("ai_edge_litert")
+    model = ctx_tf.load(trained, "int8")
+    model.export(tmp_path / "export", "litert")
+    scenes[1].resize((301, 210)).save(tmp_path / "photo.jpg")
+    start = "import sys; sys.modules.update(tensorflow=None, keras=None, ctx_tf=None)\n"
+    command = [sys.executable, "-c", f"{start}{LITERT}np.savez('found', **found)"]
+    printed = subprocess.check_output(command, cwd=tmp_path, text=True)
+    [expected], found = model.predict([tmp_path / "photo.jpg"]), np.load(tmp_path / "found.npz")
+    assert [line.partition(" [")[0] for line in printed.splitlines()] == expected.names != []
+    np.testing.assert_allclose(found["boxes"][: len(expected)], expected.boxes, atol=1e-3)
+    np.testing.assert_allclose(found["scores"][: len(expected)], expected.scores, atol=1e-5)
+    items = json.loads((tmp_path / "export" / "model.json").read_text())["items"]
+    for column, item in enumerate(items):
+        assert list(found["verdicts"][: len(expected), column]) == list(expected.verdicts[item])
+    assert items == list(expected.verdicts) != []
 
 
 @pytest.fixture
