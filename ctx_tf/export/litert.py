@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import tensorflow as tf
+from ai_edge_litert.interpreter import Interpreter
 from tensorflow.lite.python.convert_phase import ConverterError
 
 from ctx_tf.data.inputs import input_specs
@@ -58,10 +59,7 @@ def convert(
         content = converter.convert()
     except ConverterError as error:
         ops = ", ".join(dict.fromkeys(re.findall(r"error: [^'\n]*'tfl?\.(\w+)'", str(error))))
-        raise UserError(
-            f"LiteRT cannot run this model's use of {ops or 'some op'}. Rewrite the part of your"
-            " own that has it, or keep to --precision=float32 and --format=saved_model."
-        ) from error
+        raise _cannot_run(f"this model's use of {ops or 'some op'}") from error
     if not int8:
         return content
     spec = specs["image"]
@@ -90,4 +88,19 @@ def convert_detector(
         found = forward.detections._asdict() | more(forward)
         return {name: x for name, x in found.items() if x.shape[-1] != 0}
 
-    return convert(detect, specs, int8)
+    content, sample = convert(detect, specs, int8), detector.sample_inputs()
+    sample |= {f"external_{name}": x for name, x in sample["external_boxes"].items()}
+    sample["threshold"] = tf.zeros([1])
+    try:  # Some ops convert, and then refuse their types or shapes.
+        run = Interpreter(model_content=content).get_signature_runner()
+        run(**{name: sample[name].numpy() for name in specs})
+    except RuntimeError as error:
+        raise _cannot_run(f"this model ({error})") from error
+    return content
+
+
+def _cannot_run(what: str) -> UserError:
+    return UserError(
+        f"LiteRT cannot run {what}. Rewrite the part of your own that is at fault, or keep to"
+        " --precision=float32 and --format=saved_model."
+    )

@@ -26,6 +26,8 @@ _NARROWEST = 128
 """The fewest inputs and outputs of a wide layer."""
 _WIDEST_STRIDE = 4
 """A convolution with a wider one cuts a transformer's patches."""
+_FAINTEST = 1e-3
+"""Keeps the scales of dead channels and maps large enough for their biases to fit in int32."""
 _DEPTHS, _HEADROOMS = (10, 35), (1.0, 1.4)
 """The factor on a range grows with the convolutions behind it. The first ones answer to edges and
 colours, which generated images have, and the later ones to objects, which they lack."""
@@ -142,7 +144,7 @@ class _Graph:
     def use_int8(self, ops: list[schema.OperatorT], ranges: Ranges) -> None:
         """Has the ops work on an int8 twin of each map, and converts where others meet them."""
         twins = {i: self._add_twin(i, *extremes) for i, extremes in ranges.items()}
-        chosen, quantized, order = set(ops), set(), []
+        chosen, quantized, order = set(ops), set[int](), []
         in_float = {i for op in self.ops if op not in chosen for i in op.inputs}
         in_float.update(self.subgraph.outputs)
         for op in self.ops:
@@ -165,7 +167,8 @@ class _Graph:
         tensor = self.tensors[index]
         if tensor.type == Type.FLOAT32:
             weights = self._values(index).reshape(tensor.shape[0], -1, tensor.shape[-1])
-            scales = np.maximum(np.abs(weights).max(axis=(1, 2)), 1e-6) / 127
+            peaks = np.abs(weights).max(axis=(1, 2))
+            scales = np.maximum(peaks, _FAINTEST * max(peaks.max(), _FAINTEST)) / 127
             # Each tap of a kernel makes up for the rounding of the last, since both see much alike.
             sums = np.rint(np.cumsum(weights / scales[:, None, None], axis=1))
             self._store(tensor, np.diff(sums, axis=1, prepend=0).clip(-127, 127).astype(np.int8))
@@ -181,7 +184,7 @@ class _Graph:
         _set_scales(self.tensors[-1], Type.INT32, scales)
 
     def _add_twin(self, index: int, low: float, high: float) -> int:
-        twin, scale = self._add_copy(index), max(high - low, 1e-6) / 255
+        twin, scale = self._add_copy(index), max(high - low, _FAINTEST) / 255
         _set_scales(self.tensors[twin], Type.INT8, [scale], round(-128 - low / scale))
         return twin
 

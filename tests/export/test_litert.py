@@ -31,6 +31,7 @@ from ctx_tf.models import (
     ScenePrior,
 )
 from ctx_tf.ops.nms import nms
+from ctx_tf.ops.tensors import in_litert
 
 IMAGE = {"image": tf.TensorSpec([1, None, None, 3], tf.uint8)}
 
@@ -182,11 +183,20 @@ def test_an_int8_transformer_stays_close():
     assert 0 < error(loaded(content)(image=crop)["maps"], expected) < 0.03
 
 
-def test_a_part_that_litert_cannot_run_is_named():
+@pytest.mark.parametrize(
+    ("op", "name"),
+    [
+        (tf.math.erfinv, r"use of Erfinv\."),
+        (lambda x: tf.gather(x, tf.argmax(x[0], -1) + 9, axis=1), "GATHER"),
+    ],
+)
+def test_an_op_that_litert_cannot_run_is_named(op, name):
     class Odd(Context):
         def call(self, forward):
-            return ContextOutput(tf.math.erfinv(forward.regions.boxes / 200))
+            return ContextOutput(
+                op(forward.regions.boxes / 200) if in_litert() else forward.regions.boxes
+            )
 
     detector = small_detector(Odd(), proposer=FileProposer(2))
-    with pytest.raises(UserError, match=r"use of Erfinv\."):
+    with pytest.raises(UserError, match=name):
         convert_detector(detector, int8=True)

@@ -177,3 +177,14 @@ def test_xla_and_a_keras_file_give_the_same_verdicts_whatever_the_batch(detector
     assert (plain.verdicts[0] >= 0).any()
     for one, both in zip(compiled, plain, strict=True):
         np.testing.assert_allclose(one[0], both[0], atol=2e-3)
+
+
+def test_inference_keeps_no_maps_and_expects_what_training_does(detector):
+    inference = detector.forward(noise_inputs())
+    crops = detector.forward(noise_inputs())["people_crops"]
+    training = detector.forward(noise_inputs() | {"people_crops": crops})
+    found, valid = inference["person"], crops["valid"].numpy()
+    assert "people_crops" not in inference
+    assert valid.sum() > 1
+    for name, expected in training["person"].items():
+        np.testing.assert_allclose(found[name][valid], expected[valid], atol=1e-4, err_msg=name)
