@@ -12,6 +12,7 @@ import gin
 import tensorflow as tf
 from tensorflow.python.framework import config as tf_config
 
+from ctx_tf import processor
 from ctx_tf.cuda import has_card
 from ctx_tf.errors import UserError
 from ctx_tf.settings import Count
@@ -34,6 +35,8 @@ class Hardware:
     """Images a replica, outside training steps."""
     is_chief: bool = True
     """Only the chief writes."""
+    int8: bool = False
+    """Whether training runs frozen trunks in int8."""
 
     @property
     def replicas(self) -> int:
@@ -75,14 +78,16 @@ def choose_hardware(
     mixed_precision: bool | None = None,
     cpu_replicas: Count = 1,
     batch_size: Count | None = None,
+    int8: bool = True,
 ) -> Hardware:
     """All visible GPUs, in training on all the machines of TF_CONFIG if it is set; else the CPU.
 
     Args:
         xla: By default on for GPUs. On a CPU, plain graphs are faster.
-        mixed_precision: bfloat16. By default on in training, where every GPU has it.
+        mixed_precision: bfloat16. By default on in training, where every device has it.
         cpu_replicas: Split the CPU into logical devices, to try out a multi-GPU run without one.
         batch_size: Images a device when predicting and scoring. By default 8 on a GPU, else 1.
+        int8: In training on a CPU, run the frozen pretrained trunks in int8.
     """
     gpus = tf.config.get_visible_devices("GPU")
     if not gpus and has_card():
@@ -93,7 +98,8 @@ def choose_hardware(
     if mixed_precision is None:
         details = map(tf.config.experimental.get_device_details, gpus)
         levels = [detail.get("compute_capability", (0, 0)) for detail in details]
-        mixed_precision = training and bool(levels) and min(levels) >= _BFLOAT16_FROM
+        has_it = min(levels) >= _BFLOAT16_FROM if gpus else processor.has_bfloat16()
+        mixed_precision = training and has_it
 
     is_chief = True
     if training and os.environ.get("TF_CONFIG"):
@@ -112,7 +118,7 @@ def choose_hardware(
         strategy.extended.experimental_enable_get_next_as_optional = False
     policy = "mixed_bfloat16" if mixed_precision else "float32"
     xla, batch_size = bool(gpus) if xla is None else xla, batch_size or (8 if gpus else 1)
-    return Hardware(strategy, bool(gpus), xla, policy, batch_size, is_chief)
+    return Hardware(strategy, bool(gpus), xla, policy, batch_size, is_chief, int8 and not gpus)
 
 
 @contextlib.contextmanager

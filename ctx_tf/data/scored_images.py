@@ -40,7 +40,8 @@ def training_record(
         numbers |= {number for e in examples if (number := _coco_number(e)) is not None}
     else:
         digests |= {own[:_DIGITS] for own in image_digests(examples) if own}
-    return {"trained_on": {"digests": "".join(sorted(digests)), "coco_ids": sorted(numbers)}}
+    record = {"digests": "".join(sorted(digests)), "coco_ids": sorted(numbers)}
+    return {"trained_on": record, "warm_start": (inherited or {}).get("warm_start")}
 
 
 def scored_examples(
@@ -75,17 +76,17 @@ def scored_examples(
     else:
         examples = splits.select_split(dataset, split)
     chosen = splits.subset(examples, subset)
-    unseen = _unseen(chosen, run or {})
-    if chosen and not unseen:
+    left = unseen(chosen, run or {})
+    if chosen and not left:
         raise UserError(
             f"The model trained on all {len(chosen)} of these images, so their score would say"
             " nothing. Pass other images as --data or --split."
         )
-    if left_out := len(chosen) - len(unseen):
+    if left_out := len(chosen) - len(left):
         logger.warning(
             "Left out %d of %d images: the model trained on them.", left_out, len(chosen)
         )
-    return unseen
+    return left
 
 
 def _unsplit(dataset: Dataset) -> tuple[Example, ...]:
@@ -117,7 +118,7 @@ def _default_images(
     if not could_train or (_is_test_set(dataset, pool) and not is_asked):
         return pool
     if run is not None and not is_asked and "test" not in dataset.splits:
-        seen = len(pool) - len(_unseen(pool, run))
+        seen = len(pool) - len(unseen(pool, run))
         digests, numbers = _recorded(run)
         if not seen or seen < min(len(pool), len(digests) + len(numbers)) / 2:
             return pool
@@ -159,8 +160,10 @@ def _recorded(run: Run) -> tuple[set[str], set[int]]:
     return set(re.findall("." * _DIGITS, record.get("digests", ""))), {*record.get("coco_ids", ())}
 
 
-def _unseen(examples: Sequence[Example], run: Run) -> tuple[Example, ...]:
+def unseen(examples: Sequence[Example], run: Run) -> tuple[Example, ...]:
+    """Those that neither a model nor its warm start was trained on."""
     digests, numbers = _recorded(run)
+    numbers.update((run.get("warm_start") or {}).get("coco_ids", ()))
     owns = image_digests(examples) if digests else [""] * len(examples)
     return tuple(
         e

@@ -83,6 +83,7 @@ class Detector(Configured, keras.Model):
         """
         x = ForwardPass(self.base, inputs)
         x.step("features", lambda: self.trunk(x.image), ["trunk"], cached=True)
+        x.step("last_features", lambda: x.features[-1], cached=True)
         x.step("pyramid", lambda: self.neck(x.features) if self.neck else x.features, ["neck"])
         x.step("proposals", lambda: self.proposer.propose(x), ["proposer"], self.proposer.cached)
         x.step("regions", lambda: self._regions(x, true_boxes), ["head"], cached=True)

@@ -78,6 +78,8 @@ class ForwardPass:
     truth: Truth
     features: list[tf.Tensor]
     """The trunk's maps, finest first."""
+    last_features: tf.Tensor
+    """The coarsest of them, which takes far less room in the cache."""
     pyramid: list[tf.Tensor]
     proposals: Proposals
     regions: Regions

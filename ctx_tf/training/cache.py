@@ -16,10 +16,12 @@ from ctx_tf.errors import UserError
 from ctx_tf.files import local_path
 from ctx_tf.settings import NonNegative
 from ctx_tf.weights_file import Arrays, encode_arrays, read_arrays
+from ctx_tf.training.int8_trunks import Int8Trunks
 
 logger = logging.getLogger(__name__)
 
 _GB = 1e9
+_WORTH_SAYING = 0.05 * _GB
 _SHELF_PREFIX = "features-"
 
 
@@ -34,7 +36,7 @@ class FeatureCache:
     """
 
     def __init__(
-        self, directory: str | None = None, max_gb: NonNegative = 60, spare_gb: NonNegative = 10
+        self, directory: str | None = None, max_gb: NonNegative = 9, spare_gb: NonNegative = 10
     ) -> None:
         home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
         self.directory = local_path(directory or Path(home, "ctx_tf"))
@@ -45,6 +47,8 @@ class FeatureCache:
         self.full = not max_gb
         self.functions: dict[Any, Callable[..., Any]] = {}
         """The traced functions that compute entries, which stages share."""
+        self.int8_trunks = Int8Trunks()
+        """The trunks that those functions run in int8."""
 
     def open(self, key: str) -> None:
         """Marks a shelf as in use, which keeps this run from evicting it."""
@@ -56,6 +60,21 @@ class FeatureCache:
                 shelf.mkdir(mode=0o700, parents=True, exist_ok=True)
                 shelf.touch()
                 self._size = sum(map(_size_of, self._shelves()))
+
+    def release(self) -> None:
+        """Lets a new stage evict what earlier ones used."""
+        self._in_use.clear()
+
+    def make_way(self, wanted: float, optional: float) -> bool:
+        """Says how many bytes will be added, and whether the optional ones are among them."""
+        takes_all = wanted + optional <= self._limit / 2
+        size = wanted + optional * takes_all
+        if size >= _WORTH_SAYING:
+            logger.info(
+                "Caching %.1f GB of features in %s, which holds at most %g GB.",
+                *(min(size, self._limit) / _GB, self.directory, self._limit / _GB),
+            )
+        return takes_all
 
     def has(self, key: str, name: str) -> bool:
         return bool(self._limit) and (self._shelf(key) / name).is_file()

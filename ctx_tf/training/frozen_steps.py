@@ -1,6 +1,8 @@
 """Running the frozen steps of the forward pass once an image, and not once a training step."""
 
+import collections
 import functools
+import math
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
@@ -9,6 +11,7 @@ import tensorflow as tf
 from ctx_tf.data.canvas import Inputs
 from ctx_tf.data.digests import digest
 from ctx_tf.data.inputs import input_specs
+from ctx_tf.data.pipeline import read_ahead
 from ctx_tf.data.views import View, Views
 from ctx_tf.inference.runner import trace
 from ctx_tf.layers.base import describe
@@ -16,9 +19,11 @@ from ctx_tf.models import Detector, ForwardPass
 from ctx_tf.models.storage import arrays_of, weights_of
 from ctx_tf.progress import progress
 from ctx_tf.training.cache import FeatureCache
+from ctx_tf.training.int8_trunks import Int8Trunks
 
 _ALWAYS = ("image_size", "original_size", "truth")
 _FROM_THE_EXAMPLE = (*_ALWAYS, "image", "external_boxes")
+_PROBED_VIEWS = 4
 
 
 class FrozenSteps:
@@ -53,6 +58,8 @@ class FrozenSteps:
         self._true_boxes, self._exact = true_boxes, exact
         self._specs = input_specs(detector.proposer.count)
         self._keys: dict[str, str] = {}
+        self._int8 = Int8Trunks() if exact or cache is None else cache.int8_trunks
+        self._kept: set[str] = set()
         self._part_digest = functools.cache(self._digest_of)
         if cache is None:
             names = ["image", "external_boxes"] if detector.takes_boxes else ["image"]
@@ -63,10 +70,57 @@ class FrozenSteps:
             names = self._sources(self._sample.reads)
             for name in names:
                 self._open(name)
+            self._kept = self._keys.keys() & set(names) - {"features"}  # Until `fill` says so.
+            for name in self._kept:
+                cache.open(self._keys[name])
         self.specs = {name: self._specs[name] for name in (*_ALWAYS, *names)}
 
     def load(self, views: Views, view: View, rows: int) -> Inputs:
         """One view's inputs. Steps come from the cache, or are computed and offered to it."""
+        is_fresh = views.augmentation is not None and views.augmentation.copies is None
+        known = self._fetch(views, view, () if is_fresh else self._kept)
+        return {name: known[name] for name in self.specs.keys() - {"truth"}} | {
+            "truth": views.truth(view, rows)
+        }
+
+    def forward(self, batch: Inputs) -> ForwardPass:
+        """The pass over a batch of what `load` gave."""
+        steps = {name: self._restored(name, batch[name]) for name in batch.keys() & self._keys}
+        return self._detector.forward(batch | steps, self._true_boxes)
+
+    def fill(self, views: Views, wanted: Iterable[View]) -> None:
+        """Caches these views as far as they fit, so that steps then run at an even pace.
+
+        The steps in between, such as the trunk's maps, are kept only where they take little room.
+        """
+        cache, names = self._cache, self.specs.keys() & self._keys
+        if cache is None or cache.full or (views.augmentation and not views.augmentation.copies):
+            return
+        missing = [
+            view
+            for view in dict.fromkeys(wanted)
+            if not all(cache.has(self._keys[n], self._entry(n, views, view)) for n in names)
+        ]
+        if not missing:
+            return
+        probed = missing[:: math.ceil(len(missing) / _PROBED_VIEWS)]
+        sizes = collections.Counter[str]()
+        for view in probed:
+            for name, arrays in self._fetch(views, view, self._kept).items():
+                if name in self._keys:
+                    sizes[name] += sum(x.nbytes for x in arrays.values())
+        read, scale = sum(sizes[name] for name in names), len(missing) / len(probed)
+        is_small = cache.make_way(read * scale, (sizes.total() - read) * scale)
+        self._kept = set(self._keys) if is_small else names
+        for name in self._kept:
+            cache.open(self._keys[name])
+        loaded = read_ahead(lambda view: self._fetch(views, view, self._kept), missing, lambda _: 0)
+        for _ in progress(loaded, "Caching features", total=len(missing), unit="image"):
+            if cache.full:
+                break
+
+    def _fetch(self, views: Views, view: View, kept: Collection[str]) -> Inputs:
+        """All that `specs` names, and what had to be computed for it. `kept` steps are stored."""
         known = views.sizes(view)
 
         def fetch(name: str) -> Any:
@@ -84,31 +138,13 @@ class FrozenSteps:
                     inputs = {key: fetch(key) for key in self._inputs_of(name)}
                     batch = self._function(name)(tf.nest.map_structure(lambda x: x[None], inputs))
                     known[name] = {key: x.numpy()[0] for key, x in batch.items()}
-                    self._cache.put(self._keys[name], entry, known[name])
+                    if name in kept:
+                        self._cache.put(self._keys[name], entry, known[name])
             return known[name]
 
-        names = self.specs.keys() - {"truth"}
-        return {name: fetch(name) for name in names} | {"truth": views.truth(view, rows)}
-
-    def forward(self, batch: Inputs) -> ForwardPass:
-        """The pass over a batch of what `load` gave."""
-        steps = {name: self._restored(name, batch[name]) for name in batch.keys() & self._keys}
-        return self._detector.forward(batch | steps, self._true_boxes)
-
-    def fill(self, views: Views, wanted: Iterable[View]) -> None:
-        """Caches these views as far as they fit, so that steps then run at an even pace."""
-        cache, names = self._cache, self.specs.keys() & self._keys
-        if cache is None or cache.full:
-            return
-        missing = [
-            view
-            for view in dict.fromkeys(wanted)
-            if not all(cache.has(self._keys[n], self._entry(n, views, view)) for n in names)
-        ]
-        for view in progress(missing, "Caching features", unit="image", disable=not missing):
-            self.load(views, view, views.rows([view]))
-            if cache.full:
-                break
+        for name in self.specs.keys() - {"truth"}:
+            fetch(name)
+        return known
 
     def _sources(self, names: Iterable[str]) -> list[str]:
         """Each step itself where it is cached and frozen, or else what it is computed from."""
@@ -144,10 +180,10 @@ class FrozenSteps:
         parts = sorted({part for step in steps for part in self._sample.steps[step].parts})
         contexts = describe([c for c in self._detector.contexts if c.name in steps])
         values = list(_leaves(self._sample[name]).values())
+        precision = self._exact, [trunk.name for trunk in self._int8.trunks]
         self._keys[name] = digest(
-            [name, self._exact, list(map(self._part_digest, parts)), contexts, values]
+            [name, precision, list(map(self._part_digest, parts)), contexts, values]
         )
-        self._cache.open(self._keys[name])
         traced = self._function(name).get_concrete_function().structured_outputs
         self._specs[name] = {key: tf.TensorSpec(x.shape[1:], x.dtype) for key, x in traced.items()}
 
@@ -169,7 +205,8 @@ class FrozenSteps:
         """Computes a step for a batch of one. Later stages use the same graph."""
 
         def compute(batch: Inputs) -> dict[str, tf.Tensor]:
-            leaves = _leaves(self.forward(batch)[name])
+            with self._int8.in_use():
+                leaves = _leaves(self.forward(batch)[name])
             return {key: self._stored(name, key, x) for key, x in leaves.items()}
 
         assert self._cache is not None
@@ -180,7 +217,7 @@ class FrozenSteps:
 
     def _stored(self, step: str, key: str, tensor: tf.Tensor) -> tf.Tensor:
         """Features are kept in 16 bits, and boxes and scores as they are."""
-        if step != "features" and not key.endswith("features"):
+        if not (step.endswith("features") or key.endswith("features")):
             return tensor
         tensor = tf.cast(tensor, tf.float32)
         return tensor if self._exact else tf.saturate_cast(tensor, tf.float16)

@@ -17,12 +17,12 @@ from ctx_tf.data.dataset import Example
 from ctx_tf.data.digests import digest
 from ctx_tf.data.views import Views
 from ctx_tf.errors import UserError
-from ctx_tf.evaluation.coco import score
 from ctx_tf.hardware import Hardware
 from ctx_tf.interrupts import stop_requests
-from ctx_tf.models.storage import TrainedDetector
+from ctx_tf.models.storage import TrainedDetector, weights_of
 from ctx_tf.progress import progress
 from ctx_tf.settings import Natural, NonNegative
+from ctx_tf.training.best_weights import BestWeights
 from ctx_tf.training.cache import FeatureCache
 from ctx_tf.training.clusters import sample_pairs
 from ctx_tf.training.frozen_steps import FrozenSteps
@@ -44,7 +44,8 @@ class Loop:
     Args:
         watched: Held-out images to score along the way.
         checkpoint_seconds: The most work that a kill can lose.
-        validations: How often to score `watched` in each stage that changes the detections.
+        validations: How often to score `watched` in each stage that changes the detections. The
+            stage ends with the best of those weights, if they are clearly better than its last.
     """
 
     model: TrainedDetector
@@ -66,7 +67,11 @@ class Loop:
         stage = schedule.stage
         seed = int(digest([self.seed, stage.name])[:7], 16)
         self._begin(stage, seed)
+        if self.cache:
+            self.cache.release()
         stepper = Stepper(self.model.detector, schedule, self.hardware, self.cache)
+        best = self._best_weights(stage)
+        stepper.state |= best.state if best else {}
         start = self.run_dir.restore_checkpoint(stage.name, stepper.state)
         self.hardware.agree(f"{stage.name} {start}")
         if start:
@@ -75,7 +80,7 @@ class Loop:
         bar = progress(None, stage.name, total=schedule.steps, initial=start, unit="step")
         try:
             with self.run_dir.summaries(stage.name).as_default(), bar:
-                self._take_steps(stepper, schedule, batches, bar)
+                self._take_steps(stepper, best, schedule, batches, bar)
         except DivergenceError as error:
             raise UserError(
                 f"Stopped after step {bar.n} of stage {stage.name!r}. This overflowed: {error}."
@@ -84,11 +89,17 @@ class Loop:
             ) from error
 
     def _take_steps(
-        self, stepper: Stepper, schedule: Schedule, batches: Iterator[Any], bar: tqdm
+        self,
+        stepper: Stepper,
+        best: BestWeights | None,
+        schedule: Schedule,
+        batches: Iterator[Any],
+        bar: tqdm,
     ) -> None:
         stage, saved, totals = schedule.stage, time.monotonic(), []
-        checks = range(1, self.validations + 1) if {"first_pass", "final"} & {*stage.learns} else ()
-        check_at = {schedule.steps * check // self.validations for check in checks}
+        check_at = {schedule.steps * (n + 1) // self.validations for n in range(self.validations)}
+        if best and "first_pass" not in stage.learns and not bar.n:
+            self._validate(best, schedule, 0)  # The stage starts from a finished detector.
 
         def save(step: int) -> None:
             stepper.check_weights()
@@ -102,14 +113,14 @@ class Loop:
                 if step % _LOG_EVERY == 0 or step == schedule.steps:
                     bar.set_postfix(loss=f"{_log(totals, schedule, step):.3f}", refresh=False)
                     totals.clear()
+                if best and step in check_at:
+                    self._validate(best, schedule, step)
                 if stop or time.monotonic() - saved >= self.checkpoint_seconds:
                     save(step)
                     saved = time.monotonic()
                 if stop:
                     logger.warning("Saved at step %d. The same command resumes.", step)
                     raise KeyboardInterrupt
-                if step in check_at:
-                    self._validate(stage, step)
             if requested.is_set():
                 save(schedule.steps)
                 raise KeyboardInterrupt
@@ -123,16 +134,20 @@ class Loop:
         if stage.fits_relations and (layer := detector.parts().get("relations")) is not None:
             layer.adapt(*sample_pairs(self.views.examples, stage.flip, seed), seed)
 
-    def _validate(self, stage: Stage, step: int) -> None:
-        detector = self.model.detector
-        found = self.validator.detect(self.watched, "Validating", stage.learns)
-        limit = detector.selection.max_detections
-        metrics = score(self.model.categories, self.watched, found, limit)
-        if metrics["AP"] is not None:
-            values = stage.name, step, metrics["AP50"], metrics["AP"]
-            logger.info("Stage %r, step %d: AP50 %.3f, AP %.3f on the calibration slice.", *values)
-            for name in ("AP", "AP50"):
-                tf.summary.scalar(f"calibration/{name}", metrics[name], step)
+    def _best_weights(self, stage: Stage) -> BestWeights | None:
+        has_objects = any((~example.crowd).any() for example in self.watched)
+        if not (self.validations and has_objects and {"first_pass", "final"} & {*stage.learns}):
+            return None
+        weights = weights_of(self.model.detector, stage.learns)
+        detect = functools.partial(self.validator.detect, self.watched, "Validating", stage.learns)
+        return BestWeights(weights, self.model.categories, self.watched, detect)
+
+    def _validate(self, best: BestWeights, schedule: Schedule, step: int) -> None:
+        ap50, ap = best.check(step, step == schedule.steps)
+        values = schedule.stage.name, step, ap50, ap
+        logger.info("Stage %r, step %d: AP50 %.3f, AP %.3f on the calibration slice.", *values)
+        tf.summary.scalar("calibration/AP50", ap50, step)
+        tf.summary.scalar("calibration/AP", ap, step)
 
 
 def iterate(

@@ -23,7 +23,7 @@ from ctx_tf.files import OutputFolder
 from ctx_tf.hardware import Hardware, choose_hardware, explained_failures
 from ctx_tf.inference.result import jpeg
 from ctx_tf.layers.base import building, describe
-from ctx_tf.models import Detector, storage
+from ctx_tf.models import Detector, Dinov2, ResNet, storage
 from ctx_tf.models.proposals.files import ProposalFiles
 from ctx_tf.models.storage import TrainedDetector
 from ctx_tf.precision.auto import record_precision
@@ -31,6 +31,7 @@ from ctx_tf.reporting.drawing import contact_sheet, draw_detections
 from ctx_tf.settings import Natural, Share
 from ctx_tf.training.cache import FeatureCache
 from ctx_tf.training.calibration import calibrate
+from ctx_tf.training.int8_trunks import Int8Trunks
 from ctx_tf.training.limits import raise_limits
 from ctx_tf.training.loop import Loop
 from ctx_tf.training.plan import Planned, describe_data, describe_stage, plan_stages
@@ -38,6 +39,7 @@ from ctx_tf.training.run_dir import RunDir, stage_file
 from ctx_tf.training.stages import Stage
 from ctx_tf.training.transfer import start_from
 from ctx_tf.weights_file import read_arrays
+from ctx_tf.training.warm_start import load_warm_start
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +49,7 @@ CALIBRATION_SHARE, CALIBRATION_SEED = 0.1, 1
 _MOST_WATCHED, _DRAWN = 1000, 12
 
 
-@gin.configurable(allowlist=["detector", "stages", "roles", "calibration_share", "seed"])
+@gin.configurable(denylist=["dataset", "model_dir", "init_from", "proposals", "keep_images"])
 def train(
     dataset: Dataset,
     model_dir: Path,
@@ -57,6 +59,7 @@ def train(
     detector: Callable[..., Detector] = gin.REQUIRED,  # type: ignore[assignment]
     stages: Sequence[Stage] = gin.REQUIRED,  # type: ignore[assignment]
     roles: Callable[..., Roles] | None = None,
+    warm_start: bool = True,
     calibration_share: Share = CALIBRATION_SHARE,
     seed: Natural = 0,
 ) -> dict[str, Any] | None:
@@ -68,6 +71,7 @@ def train(
         keep_images: Save a few validation images, to try `predict` on.
         detector: Builds the detector, given what depends on the data.
         roles: Chooses the person class and its add-ons. None where nothing is linked.
+        warm_start: Above the default trunk, start from the shipped class-agnostic weights.
         calibration_share: The share of the training images that no stage sees. The operating
             threshold is set on them. They are the same for every `seed`.
     """
@@ -104,7 +108,7 @@ def train(
         views = Views(fitted, Canvases(network.canvases), _mirrored(names), hardware.xla)
         cache = None if hardware.on_gpu else FeatureCache()
         loop = Loop(model, run_dir, views, calibration[:_MOST_WATCHED], hardware, cache, seed)
-        for planned in _start(model, stages, loop, init_from):
+        for planned in _start(stages, loop, init_from, warm_start, val):
             _run_stage(planned, loop)
         return _finish(loop, calibration, val, keep_images)
 
@@ -139,16 +143,21 @@ def _mirrored(classes: Sequence[str]) -> list[int] | None:
 
 
 def _start(
-    model: TrainedDetector, stages: Sequence[Stage], loop: Loop, init_from: Path | None
+    stages: Sequence[Stage],
+    loop: Loop,
+    init_from: Path | None,
+    warm_start: bool,
+    val: Sequence[Example],
 ) -> list[Planned]:
     """Plans the run, and gives the model its saved state or else its first weights."""
-    detector, folder = model.detector, loop.run_dir
+    model, detector, folder = loop.model, loop.model.detector, loop.run_dir
     data = describe_data(detector, loop.views)
     plan = plan_stages(detector, stages, loop.views, loop.hardware, data, loop.seed)
     model.run |= {
         "config": {
             "data": data,
             "seed": loop.seed,
+            "warm_start": warm_start,
             "roles": describe(model.roles and dataclasses.asdict(model.roles)),
             "detector": describe(detector),
             "stages": {p.schedule.stage.name: describe_stage(p.schedule) for p in plan},
@@ -179,9 +188,15 @@ def _start(
         model.run["reusable"] = start_from(detector, plan, init_from)
     else:
         detector.load_pretrained()
+        model.run["warm_start"] = load_warm_start(detector, val) if warm_start else None
     loop.hardware.agree(digest([model.run["config"], model.run["finished"]]))
     if not any("trunk" in planned.parts for planned in plan):
         detector.trunk.fold()
+    if loop.cache and loop.hardware.int8:
+        learned = {name for planned in plan for name in planned.parts}
+        frozen = (part for name, part in detector.parts().items() if name not in learned)
+        trunks = [part for part in frozen if isinstance(part, ResNet | Dinov2) and part.pretrained]
+        loop.cache.int8_trunks = Int8Trunks(trunks)
     folder.save_model(model)
     folder.save_config(gin.operative_config_str())
     return plan

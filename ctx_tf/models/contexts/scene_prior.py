@@ -38,7 +38,7 @@ class ScenePrior(Part):
         label(self.cells.classifier, outputs=per_class(base.classes))
 
     def presence(self, forward: ForwardPass) -> Presence:
-        cells, on_image = as_cells(forward.features[-1], forward.image_size, self._stride)
+        cells, on_image = as_cells(forward.last_features, forward.image_size, self._stride)
         cells = tf.cast(cells, tf.float32)
         cells *= tf.math.rsqrt(tf.reduce_mean(cells**2, -1, keepdims=True) + _QUIETEST)
         return self.cells(cells, on_image)
