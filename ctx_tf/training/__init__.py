@@ -1,5 +1,6 @@
 """Training in stages. Subclass `Objective` for a loss of your own."""
 
+from ctx_tf.data.augmentation import Augmentation
 from ctx_tf.training.cache import FeatureCache
 from ctx_tf.training.close_look_loss import CloseLookLoss
 from ctx_tf.training.loop import Loop
@@ -17,7 +18,7 @@ from ctx_tf.training.stages import Stage
 from ctx_tf.training.trainer import train
 
 __all__ = [
-    "AddOnLoss", "CloseLookLoss", "DetectionLoss", "FeatureCache", "FirstPassLoss", "LinkLoss",
-    "Loop", "Objective", "PresenceLoss", "PriorLoss", "ProposalLoss", "RescoringLoss", "Stage",
-    "train",
+    "AddOnLoss", "Augmentation", "CloseLookLoss", "DetectionLoss", "FeatureCache", "FirstPassLoss",
+    "LinkLoss", "Loop", "Objective", "PresenceLoss", "PriorLoss", "ProposalLoss", "RescoringLoss",
+    "Stage", "train",
 ]  # fmt: skip

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import shutil
 import threading
 import uuid
@@ -13,10 +12,10 @@ from typing import Any
 import gin
 
 from ctx_tf.errors import UserError
-from ctx_tf.files import local_path
+from ctx_tf.files import cache_folder, local_path
 from ctx_tf.settings import NonNegative
-from ctx_tf.weights_file import Arrays, encode_arrays, read_arrays
 from ctx_tf.training.int8_trunks import Int8Trunks
+from ctx_tf.weights_file import Arrays, encode_arrays, read_arrays
 
 logger = logging.getLogger(__name__)
 
@@ -38,8 +37,7 @@ class FeatureCache:
     def __init__(
         self, directory: str | None = None, max_gb: NonNegative = 9, spare_gb: NonNegative = 10
     ) -> None:
-        home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-        self.directory = local_path(directory or Path(home, "ctx_tf"))
+        self.directory = local_path(directory or cache_folder())
         self._limit, self._spare = max_gb * _GB, spare_gb * _GB
         self._in_use: set[str] = set()
         self._lock = threading.Lock()

@@ -39,7 +39,7 @@ class FrozenSteps:
         learns: The parts that change meanwhile.
         cache: None supplies pixels, and leaves every step to the work.
         true_boxes: As in `Detector.forward`.
-        exact: Keep features in 32 bits, as scoring does, and not in 16.
+        exact: As scoring does: keep features in 32 bits and not in 16, and run no trunk in int8.
 
     Attributes:
         specs: Of what `load` gives.

@@ -8,13 +8,14 @@ import gin
 
 from ctx_tf.config import is_bound
 from ctx_tf.data.dataset import Example
-from ctx_tf.models import Rpn, Selection
+from ctx_tf.models import CloseLook, Rpn, Selection
 from ctx_tf.settings import settings_of
 
 logger = logging.getLogger(__name__)
 
 _FOR_EACH_FURTHER_OBJECT = {
     (Selection, "max_detections"): 1.25,
+    (CloseLook, "max_people"): 1.25,
     (Rpn, "count"): 2,
     (Rpn, "candidates"): 3,
 }

@@ -29,6 +29,7 @@ from ctx_tf.training.frozen_steps import FrozenSteps
 from ctx_tf.training.run_dir import RunDir
 from ctx_tf.training.stages import Schedule, Stage
 from ctx_tf.training.step import DivergenceError, Stepper
+from ctx_tf.training.time_estimate import TimeEstimate
 from ctx_tf.training.validation import Validator
 
 logger = logging.getLogger(__name__)
@@ -62,7 +63,7 @@ class Loop:
     def validator(self) -> Validator:
         return Validator(self.model, self.hardware, self.cache)
 
-    def run(self, schedule: Schedule) -> None:
+    def run(self, schedule: Schedule, estimate: TimeEstimate) -> None:
         """Runs a stage from its checkpoint, or else from its start, to its end."""
         stage = schedule.stage
         seed = int(digest([self.seed, stage.name])[:7], 16)
@@ -80,7 +81,7 @@ class Loop:
         bar = progress(None, stage.name, total=schedule.steps, initial=start, unit="step")
         try:
             with self.run_dir.summaries(stage.name).as_default(), bar:
-                self._take_steps(stepper, best, schedule, batches, bar)
+                self._take_steps(stepper, best, schedule, batches, bar, estimate)
         except DivergenceError as error:
             raise UserError(
                 f"Stopped after step {bar.n} of stage {stage.name!r}. This overflowed: {error}."
@@ -95,6 +96,7 @@ class Loop:
         schedule: Schedule,
         batches: Iterator[Any],
         bar: tqdm,
+        estimate: TimeEstimate,
     ) -> None:
         stage, saved, totals = schedule.stage, time.monotonic(), []
         check_at = {schedule.steps * (n + 1) // self.validations for n in range(self.validations)}
@@ -110,6 +112,7 @@ class Loop:
                 terms, stop = stepper.step(batches, requested.is_set())
                 totals.append(terms)
                 bar.update()
+                estimate.step_done(schedule, step)
                 if step % _LOG_EVERY == 0 or step == schedule.steps:
                     bar.set_postfix(loss=f"{_log(totals, schedule, step):.3f}", refresh=False)
                     totals.clear()

@@ -37,9 +37,10 @@ from ctx_tf.training.loop import Loop
 from ctx_tf.training.plan import Planned, describe_data, describe_stage, plan_stages
 from ctx_tf.training.run_dir import RunDir, stage_file
 from ctx_tf.training.stages import Stage
+from ctx_tf.training.time_estimate import TimeEstimate
 from ctx_tf.training.transfer import start_from
-from ctx_tf.weights_file import read_arrays
 from ctx_tf.training.warm_start import load_warm_start
+from ctx_tf.weights_file import read_arrays
 
 logger = logging.getLogger(__name__)
 
@@ -108,8 +109,8 @@ def train(
         views = Views(fitted, Canvases(network.canvases), _mirrored(names), hardware.xla)
         cache = None if hardware.on_gpu else FeatureCache()
         loop = Loop(model, run_dir, views, calibration[:_MOST_WATCHED], hardware, cache, seed)
-        for planned in _start(stages, loop, init_from, warm_start, val):
-            _run_stage(planned, loop)
+        plan = _start(stages, loop, init_from, warm_start, val)
+        _run_stages(plan, loop, scored=len(calibration) + len(val))
         return _finish(loop, calibration, val, keep_images)
 
 
@@ -192,11 +193,6 @@ def _start(
     loop.hardware.agree(digest([model.run["config"], model.run["finished"]]))
     if not any("trunk" in planned.parts for planned in plan):
         detector.trunk.fold()
-    if loop.cache and loop.hardware.int8:
-        learned = {name for planned in plan for name in planned.parts}
-        frozen = (part for name, part in detector.parts().items() if name not in learned)
-        trunks = [part for part in frozen if isinstance(part, ResNet | Dinov2) and part.pretrained]
-        loop.cache.int8_trunks = Int8Trunks(trunks)
     folder.save_model(model)
     folder.save_config(gin.operative_config_str())
     return plan
@@ -214,18 +210,25 @@ def _differences(old: Any, new: Any, path: str = "") -> list[str]:
     return [path.replace(".settings", "").lstrip(".")]
 
 
-def _run_stage(planned: Planned, loop: Loop) -> None:
-    model, name = loop.model, planned.schedule.stage.name
-    if planned.key in model.run["finished"]:
-        return
-    weights = storage.weights_of(model.detector, planned.parts)
-    if planned.key in model.run["reusable"]:
-        source = Path(model.run["init_from"])
-        logger.info("Stage %r is reused from %s.", name, source)
-        storage.assign(weights, read_arrays(stage_file(source, planned.key))[0])
-    else:
-        loop.run(planned.schedule)
-    loop.run_dir.finish_stage(model, planned.key, weights)
+def _run_stages(plan: Sequence[Planned], loop: Loop, scored: int) -> None:
+    model = loop.model
+    left = [planned for planned in plan if planned.key not in model.run["finished"]]
+    trained = [planned.schedule for planned in left if planned.key not in model.run["reusable"]]
+    estimate = TimeEstimate(trained, scored, loop.cache is not None)
+    if trained and loop.cache and loop.hardware.int8:
+        learned = {name for planned in plan for name in planned.parts}
+        frozen = (part for name, part in model.detector.parts().items() if name not in learned)
+        trunks = [part for part in frozen if isinstance(part, ResNet | Dinov2) and part.pretrained]
+        loop.cache.int8_trunks = Int8Trunks(trunks)
+    for planned in left:
+        weights = storage.weights_of(model.detector, planned.parts)
+        if planned.key in model.run["reusable"]:
+            source = Path(model.run["init_from"])
+            logger.info("Stage %r is reused from %s.", planned.schedule.stage.name, source)
+            storage.assign(weights, read_arrays(stage_file(source, planned.key))[0])
+        else:
+            loop.run(planned.schedule, estimate)
+        loop.run_dir.finish_stage(model, planned.key, weights)
 
 
 def _finish(

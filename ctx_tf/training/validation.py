@@ -73,7 +73,7 @@ class Validator:
     def detect(
         self, examples: Sequence[Example], title: str, learns: Collection[str] = ()
     ) -> list[Detections]:
-        found = self.run(examples, _DETECTIONS, title, learns=learns)
+        found = self.run(examples, _DETECTIONS, title, learns=learns, exact=not learns)
         return [unpad(padded, self.model.categories, self.model.detector.items) for padded in found]
 
     def assess(

@@ -1,0 +1,154 @@
+import dataclasses
+import logging
+
+import keras
+import numpy as np
+import pytest
+from detectors import small_detector
+from runs import train
+
+from ctx_tf.data.augmentation import Augmentation
+from ctx_tf.data.canvas import Canvases
+from ctx_tf.data.scored_images import training_record, unseen
+from ctx_tf.data.synthetic.scenes import generate_scenes
+from ctx_tf.data.views import View, Views
+from ctx_tf.layers.base import describe
+from ctx_tf.models import ResNet, Rpn, storage
+from ctx_tf.structures.detections import Detections
+from ctx_tf.training import warm_start
+from ctx_tf.training.best_weights import BestWeights
+from ctx_tf.training.cache import FeatureCache
+from ctx_tf.training.frozen_steps import FrozenSteps
+from ctx_tf.training.int8_trunks import Int8Trunks
+from ctx_tf.training.stages import Schedule, Stage
+from ctx_tf.training.time_estimate import TimeEstimate
+from ctx_tf.weights_file import read_arrays
+
+SCENES = generate_scenes(20, 1)
+EXAMPLES = SCENES.splits["train"]
+FROM_COCO = [dataclasses.replace(EXAMPLES[0], file_name="000000000139.jpg")]
+
+
+@pytest.fixture
+def teacher(tmp_path, monkeypatch):
+    detector = small_detector(seed=1, classes=("cat", "person"))
+    monkeypatch.setattr(warm_start, "WARM_START_FILE", tmp_path / "warm")
+    warm_start.save_warm_start(detector, FROM_COCO, tmp_path / "warm")
+    return detector
+
+
+def taken_from(teacher, detector):
+    theirs, ours = (storage.arrays_of(storage.weights_of(d)) for d in (teacher, detector))
+    return {
+        name.rpartition("/")[0].removesuffix("/conv").split("/fc")[0].split("/lateral")[0]
+        for name, x in theirs.items()
+        if name.endswith("kernel") and x.any() and np.array_equal(np.float16(x), ours[name])
+    }
+
+
+def test_the_warm_start_gives_other_classes_all_but_the_scores(teacher):
+    detector = small_detector()
+    record = warm_start.load_warm_start(detector, EXAMPLES)
+    taken = taken_from(teacher, detector)
+    assert taken >= {"neck", "proposer", "proposer/outputs", "head", "first_pass/boxes"}
+    assert not {name for name in taken if name.startswith(("trunk", "first_pass/scores"))}
+    inherited = training_record(EXAMPLES[1:2], {"warm_start": record})
+    assert unseen([*FROM_COCO, *EXAMPLES[1:3]], inherited) == (EXAMPLES[2],)
+
+
+def test_the_warm_start_leaves_a_part_of_another_shape(teacher):
+    detector = small_detector(proposer=Rpn(((16,), (32,), (64,)), width=5), per_class=True)
+    warm_start.load_warm_start(detector, [])
+    assert {name.split("/")[0] for name in taken_from(teacher, detector)} == {"neck", "head"}
+
+
+def test_no_warm_start_where_it_has_seen_a_validation_image(teacher):
+    detector = small_detector()
+    assert warm_start.load_warm_start(detector, FROM_COCO) is None
+    assert not taken_from(teacher, detector)
+
+
+def test_the_shipped_warm_start_is_for_the_default_trunk_and_no_other():
+    _, description = read_arrays(warm_start.WARM_START_FILE)
+    assert description["trunk"] == describe(ResNet())
+    assert warm_start.WARM_START_FILE.stat().st_size <= 25e6
+    assert warm_start.load_warm_start(small_detector(), []) is None
+
+
+@pytest.mark.parametrize(
+    ("found_at_each_check", "kept"), [((20, 5), 0), ((20, 19), 1), ((5, 20, 8), 1), ((0, 0), 1)]
+)
+def test_a_stage_goes_back_only_to_clearly_better_weights(found_at_each_check, kept):
+    weight = keras.Variable(0.0)
+
+    def detect():
+        def perfect(example):
+            classes, count = [SCENES.categories[k] for k in example.labels], len(example.labels)
+            names = [c.id for c in classes], [c.name for c in classes]
+            return Detections(example.boxes, np.ones(count), *names, [-1] * count, [0] * count)
+
+        found = found_at_each_check[int(weight)]
+        return [perfect(e).above(0 if i < found else 2) for i, e in enumerate(EXAMPLES)]
+
+    saved = {}
+    for step, found in enumerate(found_at_each_check):
+        best = BestWeights({"weight": weight}, SCENES.categories, EXAMPLES, detect)
+        storage.assign(best.state if saved else {}, saved)  # As after a restart.
+        weight.assign(step)
+        ap50, _ = best.check(step, is_last=step + 1 == len(found_at_each_check))
+        assert ap50 == pytest.approx(found / 20, abs=0.2)
+        saved = storage.arrays_of(best.state)
+    assert int(weight) == kept
+
+
+@pytest.mark.parametrize(("max_gb", "shelves"), [(1, 3), (1e-4, 1)])
+def test_steps_in_between_are_cached_only_where_they_take_little_room(
+    tmp_path, caplog, monkeypatch, max_gb, shelves
+):
+    monkeypatch.setattr("ctx_tf.training.cache._WORTH_SAYING", 0)
+    caplog.set_level(logging.INFO, "ctx_tf")
+    detector, cache = small_detector(), FeatureCache(tmp_path, max_gb, spare_gb=0)
+    frozen = FrozenSteps(detector, lambda x: x.regions, cache, ["final"])
+    frozen.fill(Views(EXAMPLES, Canvases(detector.canvases)), map(View, range(20)))
+    assert [len(list(shelf.iterdir())) for shelf in tmp_path.iterdir()] == [20] * shelves
+    assert "GB of features" in caplog.text
+
+
+def test_fresh_views_are_never_cached(tmp_path):
+    detector, cache = small_detector(), FeatureCache(tmp_path, spare_gb=0)
+    frozen = FrozenSteps(detector, lambda x: x.regions, cache, ["final"])
+    views = Views(EXAMPLES, Canvases(detector.canvases), augmentation=Augmentation())
+    frozen.fill(views, [View(0, draw=1)])
+    assert frozen.load(views, View(0, draw=1), 64)["regions"]["valid"].any()
+    assert not list(tmp_path.glob("*/*"))
+
+
+def test_the_time_estimate_counts_the_steps_left_and_later_stages():
+    base = Schedule(Stage("base", ["head"], [], min_steps=100), 50, 4)
+    later = Schedule(Stage("context", ["final"], [], min_steps=100), 50, 4)
+    assert TimeEstimate([base], 0, True).seconds_left(20, 0.5) == 40
+    cached, uncached = (TimeEstimate([base, later], 0, c).seconds_left(20, 0.5) for c in (1, 0))
+    assert 40 < cached < uncached < 40 + 50
+
+
+def test_an_augmented_run_is_the_same_without_a_cache_and_says_how_long_it_takes(tmp_path, capsys):
+    params = ["base/Stage.augmentation=@Augmentation()", "train.stages=[@base/Stage()]"]
+    models = []
+    for size in 0, 1:
+        sized = [*params, f"FeatureCache.max_gb={size}"]
+        assert train(tmp_path / str(size), "gin/base.gin", steps=26, params=sized) == 0
+        models.append(storage.read_model(tmp_path / str(size))[0])
+    np.testing.assert_equal(*models)
+    assert "the run takes roughly" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_an_int8_trunk_stands_in_closely_and_only_while_in_use():
+    trunk = ResNet(18, None, strides=(4, 8))
+    images = np.stack([Views(EXAMPLES, Canvases([(64, 96)])).image(View(n)) for n in range(2)])
+    expected = trunk(images)
+    with Int8Trunks([trunk]).in_use():
+        found = trunk(images)
+    for ours, exact, again in zip(found, expected, trunk(images), strict=True):
+        assert 0 < np.linalg.norm(ours - exact) / np.linalg.norm(exact) < 0.1
+        np.testing.assert_array_equal(again, exact)
