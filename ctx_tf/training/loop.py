@@ -1,16 +1,17 @@
 """The one loop that runs every stage."""
 
+import contextlib
 import functools
 import itertools
 import logging
 import time
+import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import gin
 import tensorflow as tf
-from tqdm import tqdm
 
 from ctx_tf.data.batches import make_dataset, training_batches
 from ctx_tf.data.dataset import Example
@@ -77,14 +78,12 @@ class Loop:
         self.hardware.agree(f"{stage.name} {start}")
         if start:
             logger.info("Resuming stage %r at step %d of %d.", stage.name, start, schedule.steps)
-        batches = iterate(stepper.frozen, self.views, schedule, self.hardware, seed, start)
-        bar = progress(None, stage.name, total=schedule.steps, initial=start, unit="step")
         try:
-            with self.run_dir.summaries(stage.name).as_default(), bar:
-                self._take_steps(stepper, best, schedule, batches, bar, estimate)
+            with self.run_dir.summaries(stage.name).as_default(), _without_locals():
+                self._take_steps(stepper, best, schedule, estimate, seed, start)
         except DivergenceError as error:
             raise UserError(
-                f"Stopped after step {bar.n} of stage {stage.name!r}. This overflowed: {error}."
+                f"Stopped after step {stepper.steps_taken} of stage {stage.name!r}. This overflowed: {error}."
                 f" {self.run_dir.path} keeps what was saved before. Try a lower"
                 f" {stage.name}/Stage.learning_rate in a new --model_dir."
             ) from error
@@ -94,21 +93,23 @@ class Loop:
         stepper: Stepper,
         best: BestWeights | None,
         schedule: Schedule,
-        batches: Iterator[Any],
-        bar: tqdm,
         estimate: TimeEstimate,
+        seed: int,
+        start: int,
     ) -> None:
+        batches = iterate(stepper.frozen, self.views, schedule, self.hardware, seed, start)
         stage, saved, totals = schedule.stage, time.monotonic(), []
         check_at = {schedule.steps * (n + 1) // self.validations for n in range(self.validations)}
-        if best and "first_pass" not in stage.learns and not bar.n:
+        if best and "first_pass" not in stage.learns and not start:
             self._validate(best, schedule, 0)  # The stage starts from a finished detector.
 
         def save(step: int) -> None:
             stepper.check_weights()
             self.run_dir.save_checkpoint(stage.name, step, stepper.state)
 
-        with stop_requests() as requested:
-            for step in range(bar.n + 1, schedule.steps + 1):
+        bar = progress(None, stage.name, total=schedule.steps, initial=start, unit="step")
+        with stop_requests() as requested, bar:
+            for step in range(start + 1, schedule.steps + 1):
                 terms, stop = stepper.step(batches, requested.is_set())
                 totals.append(terms)
                 bar.update()
@@ -151,6 +152,16 @@ class Loop:
         logger.info("Stage %r, step %d: AP50 %.3f, AP %.3f on the calibration slice.", *values)
         tf.summary.scalar("calibration/AP50", ap50, step)
         tf.summary.scalar("calibration/AP", ap, step)
+
+
+@contextlib.contextmanager
+def _without_locals() -> Iterator[None]:
+    """A traceback would keep the loader's threads alive, and they would hang Python's exit."""
+    try:
+        yield
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)
+        raise
 
 
 def iterate(

@@ -78,6 +78,10 @@ class Stepper:
         self._apply(gradients)
         return terms, stop
 
+    @property
+    def steps_taken(self) -> int:
+        return int(self._optimizers[0].iterations.numpy())
+
     def check_weights(self) -> None:
         """Call it before saving, since a loss can stay finite on ruined weights.
 
