@@ -106,7 +106,7 @@ class FrozenSteps:
         probed = missing[:: math.ceil(len(missing) / _PROBED_VIEWS)]
         sizes = collections.Counter[str]()
         for view in probed:
-            for name, arrays in self._fetch(views, view, self._kept).items():
+            for name, arrays in self._fetch(views, view, ()).items():
                 if name in self._keys:
                     sizes[name] += sum(x.nbytes for x in arrays.values())
         read, scale = sum(sizes[name] for name in names), len(missing) / len(probed)

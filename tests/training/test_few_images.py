@@ -85,7 +85,8 @@ def test_a_stage_goes_back_only_to_clearly_better_weights(found_at_each_check, k
         def perfect(example):
             classes, count = [SCENES.categories[k] for k in example.labels], len(example.labels)
             names = [c.id for c in classes], [c.name for c in classes]
-            return Detections(example.boxes, np.ones(count), *names, [-1] * count, [0] * count)
+            unlinked = np.full(count, -1), np.zeros(count)
+            return Detections(example.boxes, np.ones(count), *names, *unlinked)
 
         found = found_at_each_check[int(weight)]
         return [perfect(e).above(0 if i < found else 2) for i, e in enumerate(EXAMPLES)]
@@ -101,7 +102,7 @@ def test_a_stage_goes_back_only_to_clearly_better_weights(found_at_each_check, k
     assert int(weight) == kept
 
 
-@pytest.mark.parametrize(("max_gb", "shelves"), [(1, 3), (1e-4, 1)])
+@pytest.mark.parametrize(("max_gb", "shelves"), [(1, 3), (4e-5, 1)])
 def test_steps_in_between_are_cached_only_where_they_take_little_room(
     tmp_path, caplog, monkeypatch, max_gb, shelves
 ):

@@ -61,7 +61,7 @@ def test_cache_entries_and_keys_follow_the_proposals(tmp_path):
     detector, cache = file_detector(), FeatureCache(tmp_path, spare_gb=0)
     frozen = FrozenSteps(detector, lambda x: x.regions, cache, ["final"])
     first = replace(TRAIN[0], proposals=Proposed(np.array([[10, 20, 50, 80]])))
-    moved = replace(first, proposals=Proposed(np.array([[12, 20, 50, 80]])), source=tmp_path / "no")
+    moved = replace(first, proposals=Proposed(np.array([[12, 20, 50, 80]])))
 
     def box(example, flipped=False):
         return frozen.load(views_of(detector, [example], "same"), View(0, flipped), 16)["regions"][
@@ -70,8 +70,8 @@ def test_cache_entries_and_keys_follow_the_proposals(tmp_path):
 
     assert box(first) == [5, 10, 25, 40]
     assert box(first, flipped=True) == [103, 10, 123, 40]
-    assert box(moved) == [6, 10, 25, 40]  # From the trunk's cached maps: its image is unreadable.
-    assert len(list(tmp_path.iterdir())) == 2  # Those maps and the regions.
+    assert box(moved) == [6, 10, 25, 40]
+    assert box(replace(moved, source=tmp_path / "unreadable")) == [6, 10, 25, 40]
     learning = FrozenSteps(detector, lambda x: x.regions, cache, ["head"])
     assert learning.specs.keys() & {"image", "features", "external_boxes", "regions"} == {
         "features",

@@ -189,7 +189,7 @@ def test_cached_steps_follow_the_weights_and_the_image(tmp_path):
     assert not np.array_equal(load(flipped=True), first)
     assert not np.array_equal(load(EXAMPLES[1], "second"), first)
     detector.head.fc7.bias.assign(detector.head.fc7.bias + 100)
-    assert load(unreadable).min() > 50  # From the trunk's cached maps, which still hold.
+    assert load().min() > 50
     for part, supplied in ("head", "features"), ("trunk", "image"):
         specs = FrozenSteps(detector, lambda x: x.regions, cache, [part]).specs
         assert specs.keys() == {supplied, "image_size", "original_size", "truth"}

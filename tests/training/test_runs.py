@@ -25,6 +25,7 @@ STEPS = {"base": 6, "prior": 3, "mil": 3, "add_ons": 3, "context": 4, "links": 3
 # Unlike Adam, SGD shows a gradient of the wrong size.
 PARAMS = ["Stage.optimizer='sgd'", "Loop.checkpoint_seconds=0", "LinkLoss.iou=0.05"]
 PARAMS += ["LinkLoss.person_threshold=0.0", "Stage.clip_norm=1.0"]
+PARAMS += ["base/Stage.augmentation=@Augmentation()"]
 
 
 @pytest.fixture(scope="module")
@@ -121,6 +122,18 @@ def test_a_killed_or_terminated_run_resumes_to_the_same_weights(unbroken, start,
 
     assert train(folder, "gin/full.gin", steps=STEPS, params=PARAMS) == 0
     assert_same_model(folder, unbroken, 1e-7)
+
+
+def test_python_exits_after_an_interrupted_call(tmp_path):
+    params = ["Loop.checkpoint_seconds=0", "generate_scenes.train=12", "generate_scenes.val=2"]
+    call = f"import ctx_tf; ctx_tf.train(None, 'gin/base.gin', {params}, {str(tmp_path)!r})"
+    with subprocess.Popen([sys.executable, "-c", call], stderr=subprocess.DEVNULL) as process:
+        try:
+            wait_for_checkpoint(tmp_path, "base", process)
+            process.terminate()
+            assert process.wait(60) == -signal.SIGINT
+        finally:
+            process.kill()
 
 
 @pytest.mark.parametrize(
