@@ -5,7 +5,7 @@ import logging
 import shutil
 import threading
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -63,16 +63,18 @@ class FeatureCache:
         """Lets a new stage evict what earlier ones used."""
         self._in_use.clear()
 
-    def make_way(self, wanted: float, optional: float) -> bool:
-        """Says how many bytes will be added, and whether the optional ones are among them."""
-        takes_all = wanted + optional <= self._limit / 2
-        size = wanted + optional * takes_all
-        if size >= _WORTH_SAYING:
+    def make_way(self, needed: float, optional: Mapping[str, float]) -> set[str]:
+        """Says how many bytes will be added. Returns the optional ones that fit in half."""
+        room, taken = min(self._limit / 2, self._limit - needed), dict[str, float]()
+        for name, size in sorted(optional.items(), key=lambda pair: pair[1]):
+            if sum(taken.values()) + size <= room:
+                taken[name] = size
+        if (total := needed + sum(taken.values())) >= _WORTH_SAYING:
             logger.info(
-                "Caching %.1f GB of features in %s, which holds at most %g GB.",
-                *(min(size, self._limit) / _GB, self.directory, self._limit / _GB),
+                "Caching %.1f GB of features in %s, which keeps at most %g GB of them.",
+                *(min(total, self._limit) / _GB, self.directory, self._limit / _GB),
             )
-        return takes_all
+        return set(taken)
 
     def has(self, key: str, name: str) -> bool:
         return bool(self._limit) and (self._shelf(key) / name).is_file()

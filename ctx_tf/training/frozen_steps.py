@@ -1,6 +1,5 @@
 """Running the frozen steps of the forward pass once an image, and not once a training step."""
 
-import collections
 import functools
 import math
 from collections.abc import Callable, Collection, Iterable
@@ -104,14 +103,13 @@ class FrozenSteps:
         if not missing:
             return
         probed = missing[:: math.ceil(len(missing) / _PROBED_VIEWS)]
-        sizes = collections.Counter[str]()
+        sizes = dict.fromkeys(self._keys, 0.0)
         for view in probed:
-            for name, arrays in self._fetch(views, view, ()).items():
-                if name in self._keys:
-                    sizes[name] += sum(x.nbytes for x in arrays.values())
-        read, scale = sum(sizes[name] for name in names), len(missing) / len(probed)
-        is_small = cache.make_way(read * scale, (sizes.total() - read) * scale)
-        self._kept = set(self._keys) if is_small else names
+            known = self._fetch(views, view, ())
+            for name in known.keys() & sizes:
+                size = sum(array.nbytes for array in known[name].values())
+                sizes[name] += size * len(missing) / len(probed)
+        self._kept = names | cache.make_way(sum(map(sizes.pop, names)), sizes)
         for name in self._kept:
             cache.open(self._keys[name])
         loaded = read_ahead(lambda view: self._fetch(views, view, self._kept), missing, lambda _: 0)

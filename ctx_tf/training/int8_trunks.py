@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from ctx_tf.export.litert import convert
 from ctx_tf.inference.litert import Interpreters
-from ctx_tf.layers.base import building
+from ctx_tf.layers.base import building, describe
 from ctx_tf.models import Dinov2, Trunk
+from ctx_tf.precision.cache import Entry, cached
 
 
 class Int8Trunks:
@@ -34,16 +35,20 @@ def _in_int8(trunk: Trunk) -> Callable[[tf.Tensor], list[tf.Tensor]]:
     """What `trunk.call` does with its present weights."""
     size = trunk.get_build_config()["input_shape"][1:3] if isinstance(trunk, Dinov2) else [None] * 2
     spec = tf.TensorSpec([1, *size, 3])
-    with building("float32"):
-        plain = type(trunk).from_config(trunk.get_config())
-        channels = [x.shape[-1] for x in plain(tf.zeros([1, *(n or 32 for n in size), 3]))]
-    plain.set_weights(trunk.get_weights())
-    names = list(map(str, trunk.strides))
+    names, weights = list(map(str, trunk.strides)), trunk.get_weights()
 
-    def maps_of(inputs: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-        return dict(zip(names, plain(inputs["image"]), strict=True))
+    def converted() -> Entry:
+        with building("float32"):
+            plain = type(trunk).from_config(trunk.get_config())
+            maps = plain(tf.zeros([1, *(side or 32 for side in size), 3]))
+        plain.set_weights(weights)
+        content = convert(
+            lambda x: dict(zip(names, plain(x["image"]), strict=True)), {"image": spec}, int8=True
+        )
+        return {"file": np.frombuffer(content, np.uint8)}, {"widths": [x.shape[-1] for x in maps]}
 
-    interpreters = Interpreters(convert(maps_of, {"image": spec}, int8=True))
+    arrays, description = cached([describe(trunk), size, weights], converted)
+    interpreters = Interpreters(arrays["file"].tobytes())
 
     def run(images: NDArray[np.float32]) -> list[NDArray[np.float32]]:
         results = [interpreters.shared({"image": image[None]}) for image in images]
@@ -54,7 +59,7 @@ def _in_int8(trunk: Trunk) -> Callable[[tf.Tensor], list[tf.Tensor]]:
         maps = tf.numpy_function(run, [tf.cast(images, tf.float32)], types, stateful=False)
         return [
             tf.ensure_shape(tf.cast(x, trunk.compute_dtype), [images.shape[0], None, None, width])
-            for x, width in zip(tf.nest.flatten(maps), channels, strict=True)
+            for x, width in zip(tf.nest.flatten(maps), description["widths"], strict=True)
         ]
 
     return call

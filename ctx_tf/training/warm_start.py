@@ -10,13 +10,14 @@ import numpy as np
 from ctx_tf.data.dataset import Example
 from ctx_tf.data.digests import digest
 from ctx_tf.data.scored_images import training_record, unseen
+from ctx_tf.files import PRETRAINED_DIR
 from ctx_tf.layers.base import describe
 from ctx_tf.models import Detector, storage
 from ctx_tf.weights_file import read_arrays, write_arrays
 
 logger = logging.getLogger(__name__)
 
-WARM_START_FILE = storage.PRETRAINED_DIR / "warm_start.safetensors"
+WARM_START_FILE = PRETRAINED_DIR / "warm_start.safetensors"
 _LAYERS = "neck/", "proposer/", "head/", "first_pass/boxes/"
 _READS = {"proposer/": "neck/", "head/": "neck/", "first_pass/boxes/": "head/"}
 """A layer's weights mean nothing without those of the layer that it reads."""
