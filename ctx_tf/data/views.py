@@ -127,9 +127,9 @@ class Views:
             labels, scores = (zeros if x is None else x for x in (given.labels, given.scores))
             parts.append([np.arange(kept.sum()), boxes[kept], labels[kept], scores[kept]])
         ranks, *fields = map(np.concatenate, zip(*parts, strict=True))
-        boxes, labels, scores = (x[np.argsort(ranks, kind="stable")] for x in fields)
-        proposed = Proposed(boxes, self._labels(labels, view), scores)
-        return external_boxes(proposed, (1, 1), (1, 1), False, count)
+        best = [field[np.argsort(ranks, kind="stable")] for field in fields]
+        proposed = Proposed(best[0], self._labels(best[1], view), best[2])
+        return external_boxes(proposed, (1, 1), (1, 1), False, count)  # They are already in place.
 
     @functools.cached_property
     def _most_objects(self) -> int:

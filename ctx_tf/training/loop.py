@@ -83,9 +83,9 @@ class Loop:
                 self._take_steps(stepper, best, schedule, estimate, seed, start)
         except DivergenceError as error:
             raise UserError(
-                f"Stopped after step {stepper.steps_taken} of stage {stage.name!r}. This overflowed: {error}."
-                f" {self.run_dir.path} keeps what was saved before. Try a lower"
-                f" {stage.name}/Stage.learning_rate in a new --model_dir."
+                f"Stopped after step {stepper.steps_taken} of stage {stage.name!r}. This"
+                f" overflowed: {error}. {self.run_dir.path} keeps what was saved before."
+                f" Try a lower {stage.name}/Stage.learning_rate in a new --model_dir."
             ) from error
 
     def _take_steps(
