@@ -4,9 +4,10 @@
 # make lint
 # make docs                           the API reference, in build/api
 #
-# Each installs what it needs into .venv the first time. PYTHON=python3.12 picks the interpreter.
+# Each installs what it needs into .venv the first time. PYTHON=... names the interpreter.
 
-PYTHON ?= python3
+VERSION = $(shell cat .python-version)
+PYTHON ?= python$(VERSION)
 GIN = gin/lsc.gin
 DATA =
 ARGS =
@@ -38,11 +39,11 @@ lint: $(STAMP)-dev
 docs: $(STAMP)-dev
 	$(BIN)/pdoc --docformat google --no-show-source --output-directory build/api $(DOCUMENTED)
 
-$(BIN)/pip:
-	@$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 14) or sys.exit("ctx_tf needs Python 3.11 to 3.13. Name one, as in: make train PYTHON=python3.12")'
-	$(PYTHON) -m venv .venv
+$(BIN)/python$(VERSION):
+	@$(PYTHON) -V | grep -qF ' $(VERSION).' || { echo 'ctx_tf needs Python $(VERSION). Install it, or name it with PYTHON=.' >&2; exit 1; }
+	$(PYTHON) -m venv --clear .venv
 
-$(STAMP): setup.cfg constraints.txt | $(BIN)/pip
+$(STAMP): setup.cfg constraints.txt | $(BIN)/python$(VERSION)
 	$(BIN)/pip install -c constraints.txt -e .
 	touch $@
 

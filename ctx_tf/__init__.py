@@ -9,7 +9,7 @@ model = ctx_tf.train("DATASET", gin_files=["gin/full.gin"], model_dir="runs/mine
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ctx_tf import cuda
+from ctx_tf import cuda, processor
 
 if TYPE_CHECKING:
     from ctx_tf.api import Model, load, train
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 __all__ = ["Model", "Result", "evaluate_results", "link", "load", "train"]
 
 cuda.load_libraries()
+processor.avoid_slow_onednn()
 
 
 def __getattr__(name: str) -> Any:

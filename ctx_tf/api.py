@@ -49,12 +49,12 @@ class Model(Predictor):
         self._saved = saved
 
     @property
-    def trained(self) -> "TrainedDetector":
+    def trained(self) -> TrainedDetector:
         """The detector with its classes, its roles and training's record."""
         return self.backend.tensorflow.trained
 
     @property
-    def hardware(self) -> "Hardware":
+    def hardware(self) -> Hardware:
         """Where TensorFlow runs it."""
         return self.backend.tensorflow.hardware
 

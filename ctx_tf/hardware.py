@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import gin
 import tensorflow as tf
 from tensorflow.python.framework import config as tf_config
+from tensorflow.python.util import _pywrap_util_port
 
 from ctx_tf import processor
 from ctx_tf.cuda import has_card
@@ -84,7 +85,7 @@ def choose_hardware(
 
     Args:
         xla: By default on for GPUs. On a CPU, plain graphs are faster.
-        mixed_precision: bfloat16. By default on in training, where every device has it.
+        mixed_precision: bfloat16. By default on in training, where every device is faster with it.
         cpu_replicas: Split the CPU into logical devices, to try out a multi-GPU run without one.
         batch_size: Images a device when predicting and scoring. By default 8 on a GPU, else 1.
         int8: In training on a CPU, run the frozen pretrained trunks in int8.
@@ -95,10 +96,12 @@ def choose_hardware(
             "This machine has an NVIDIA card that TensorFlow cannot use, so the run is on the CPU."
             " Install CUDA with `pip install '.[gpu]'`, and check CUDA_VISIBLE_DEVICES."
         )
+    if xla is None:
+        xla = bool(gpus) or _stuck_with_slow_onednn()
     if mixed_precision is None:
         details = map(tf.config.experimental.get_device_details, gpus)
         levels = [detail.get("compute_capability", (0, 0)) for detail in details]
-        has_it = min(levels) >= _BFLOAT16_FROM if gpus else processor.has_bfloat16()
+        has_it = min(levels) >= _BFLOAT16_FROM if gpus else processor.has_fast_bfloat16()
         mixed_precision = training and has_it
 
     is_chief = True
@@ -117,8 +120,19 @@ def choose_hardware(
         # Every batch is full. Allowing for short ones would cost the static batch size.
         strategy.extended.experimental_enable_get_next_as_optional = False
     policy = "mixed_bfloat16" if mixed_precision else "float32"
-    xla, batch_size = bool(gpus) if xla is None else xla, batch_size or (8 if gpus else 1)
+    batch_size = batch_size or (8 if gpus else 1)
     return Hardware(strategy, bool(gpus), xla, policy, batch_size, is_chief, int8 and not gpus)
+
+
+def _stuck_with_slow_onednn() -> bool:
+    """As when TensorFlow was imported first. Compiled passes do not use those kernels."""
+    stuck = processor.has_slow_onednn() and _pywrap_util_port.IsMklEnabled()
+    if stuck:
+        logger.warning(
+            "TensorFlow's oneDNN kernels can be very slow on this processor, so XLA is used. To"
+            " turn them off, import ctx_tf before TensorFlow, or set TF_ENABLE_ONEDNN_OPTS=0."
+        )
+    return bool(stuck)
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import gin
 import pydantic
@@ -15,7 +15,6 @@ Positive = Annotated[float, pydantic.Field(gt=0)]
 NonNegative = Annotated[float, pydantic.Field(ge=0)]
 Share = Annotated[float, pydantic.Field(ge=0, le=1)]
 
-Target = TypeVar("Target", bound=Callable[..., Any])
 
 _ANY_TYPE = pydantic.ConfigDict(arbitrary_types_allowed=True)
 
@@ -40,7 +39,7 @@ def settings_of(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     return found
 
 
-def configurable(target: Target) -> Target:
+def configurable[Target: Callable[..., Any]](target: Target) -> Target:
     """Lets gin files name a class and bind its constructor's arguments.
 
     The class itself is unchanged, so loading a model never depends on the gin config in force.

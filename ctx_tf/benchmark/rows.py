@@ -109,7 +109,7 @@ def _jpeg_to_detections() -> Iterator[Row]:
     for name, target in ("YOLOv8s", _column(1, None)), ("YOLO26n", None):
         yolo = Side("yolo", {**photos, "name": name.lower()}, is_peer=True)
         yield Row(f"cpu/jpeg/{name.lower()}", f"{title} {name}", lsc, yolo, target)
-    for precision in ["float32"] + ["bfloat16"] * processor.has_bfloat16():
+    for precision in ["float32"] + ["bfloat16"] * processor.has_fast_bfloat16():
         ours = Side("api", {**_LSC, "precision": precision})
         yield Row(f"cpu/jpeg/{precision}", f"{title} torchvision: {precision}", ours, torchvision)
 

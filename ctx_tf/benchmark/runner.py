@@ -39,7 +39,7 @@ class Measured:
 class Worker:
     """The runner's end of the protocol in worker.py."""
 
-    def __init__(self, process: "subprocess.Popen[str]", log_name: str) -> None:
+    def __init__(self, process: subprocess.Popen[str], log_name: str) -> None:
         self._process, self._log_name = process, log_name
         self.versions = self._read()
 

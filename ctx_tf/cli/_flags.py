@@ -37,7 +37,7 @@ def add_precision(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def load_model(args: argparse.Namespace, precision: Precision) -> "Model":
+def load_model(args: argparse.Namespace, precision: Precision) -> Model:
     import_modules(args)
     return ctx_tf.load(args.model_dir, precision, gin_params=args.gin_params)
 

@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
     from ctx_tf.benchmark.rows import all_rows, select
     from ctx_tf.benchmark.runner import PEER_SCRIPT, Runner
 
-    def chosen(workspace: str) -> list["Row"]:
+    def chosen(workspace: str) -> list[Row]:
         run = {"data": args.data, "data_images": args.images, "train_images": args.train_images}
         rows = all_rows(args.gin_params, args.folder_images, {"workspace": workspace, **run})
         return select(rows, [name.strip() for name in args.rows.split(",")])
@@ -78,7 +78,7 @@ def run(args: argparse.Namespace) -> None:
         _measure(args, runner, rows, output)
 
 
-def _check_peer(runner: "Runner") -> None:
+def _check_peer(runner: Runner) -> None:
     try:
         with runner.worker(is_peer=True):
             pass
@@ -87,7 +87,7 @@ def _check_peer(runner: "Runner") -> None:
 
 
 def _measure(
-    args: argparse.Namespace, runner: "Runner", rows: Sequence["Row"], output: OutputFolder
+    args: argparse.Namespace, runner: Runner, rows: Sequence[Row], output: OutputFolder
 ) -> None:
     """Writes the files again after each set of rows, so that stopping early loses little."""
     from ctx_tf.benchmark import report

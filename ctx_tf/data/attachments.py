@@ -45,7 +45,7 @@ class Roles:
     """By item, the add-on that marks a person without it, as `no-helmet` does."""
 
     @classmethod
-    def from_json(cls, fields: Mapping[str, Any]) -> "Roles":
+    def from_json(cls, fields: Mapping[str, Any]) -> Roles:
         """The inverse of `dataclasses.asdict`, for any release's fields."""
         return cls(**{k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()})  # type: ignore[arg-type]
 

@@ -50,7 +50,7 @@ def orientation(image: Image.Image) -> int:
     try:
         # The PNG reader's own getexif would decode the whole image.
         return int(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))
-    except (SyntaxError, ValueError, TypeError):
+    except SyntaxError, ValueError, TypeError:
         return 1
 
 

@@ -38,7 +38,7 @@ def image_digest(example: Example) -> str:
             status = example.source.stat()
             return _file_digest(example.source, status.st_ino, status.st_size, status.st_ctime_ns)
         return digest(example.source.read_bytes())
-    except (OSError, UserError):
+    except OSError, UserError:
         return ""
 
 

@@ -19,18 +19,18 @@ class Mask:
         x, y, width, height = rle_api.toBbox(rle).astype(int)
         self._start, self._stop = np.array([x, y]), np.array([x + width, y + height])
 
-    def overhang(self, other: "Mask") -> float:
+    def overhang(self, other: Mask) -> float:
         """How far this mask's box sticks out of the other's: a lower bound on `distance_to`."""
         return float(max(0, *(other._start - self._start), *(self._stop - other._stop)))
 
-    def distance_to(self, other: "Mask") -> float:
+    def distance_to(self, other: Mask) -> float:
         """Eq. 1: the farthest that any pixel of this mask is from the other."""
         outside = self._pixels[~other._holds(self._pixels)]
         if not len(outside):
             return 0.0
         return scipy.spatial.distance.directed_hausdorff(outside, other._edge)[0]
 
-    def is_within(self, gap: float, other: "Mask") -> bool:
+    def is_within(self, gap: float, other: Mask) -> bool:
         """Whether some pixel of this mask is at most `gap` from the other, or next to it."""
         gap += np.sqrt(2)
         if np.maximum(other._start - self._stop, self._start - other._stop).max() > gap:

@@ -3,18 +3,14 @@
 import collections
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
 
 from ctx_tf import processor
 
 LOADERS = min(processor.cores(), 16)
 _PIXELS_AHEAD = 64_000_000
 
-Item = TypeVar("Item")
-Loaded = TypeVar("Loaded")
 
-
-def read_ahead(
+def read_ahead[Item, Loaded](
     load: Callable[[Item], Loaded],
     items: Iterable[Item],
     pixels_of: Callable[[Item], int],

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,7 +28,6 @@ __all__ = ["Proposed", "external_boxes", "with_proposals"]
 logger = logging.getLogger(__name__)
 
 Splits = Mapping[str, Sequence[Example]]
-Entry = TypeVar("Entry")
 
 
 def with_proposals(
@@ -147,7 +146,7 @@ def _check_coverage(
         logger.warning("%d image(s) have no rows, and so no boxes: %s.", len(missing), names)
 
 
-def _assign(
+def _assign[Entry](
     find: Callable[[Sequence[Example]], Mapping[Entry, Sequence[Example]]],
     path: Path,
     examples: Sequence[Example],

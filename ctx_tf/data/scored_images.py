@@ -142,7 +142,7 @@ def _scored_in(folder: Path, dataset: Dataset, pool: Sequence[Example]) -> tuple
     try:
         before = json.loads((folder / "dataset.json").read_bytes())
         names, boxes = [image["file_name"] for image in before["images"]], _boxes(before)
-    except (OSError, ValueError, KeyError, TypeError):
+    except OSError, ValueError, KeyError, TypeError:
         return ()
     matches = FileIndex(e.file_name for e in pool).match(names)
     examples = tuple(pool[p] for p in sorted({places[0] for places in matches if len(places) == 1}))

@@ -110,7 +110,8 @@ class Views:
             return result
 
         types = Truth(np.float32, np.int32, np.bool_, np.bool_, np.int32, np.bool_)
-        return Truth(*map(padded, zip(*parts, strict=True), types, Truth(0, 0, 0, 0, NO_OWNER, 0)))
+        fillers = Truth(0, 0, 0, 0, NO_OWNER, 0)
+        return Truth(*map(padded, zip(*parts, strict=True), types, fillers, strict=True))
 
     def external_boxes(self, view: View, count: int) -> dict[str, NDArray[Any]]:
         """The best `count` proposals from files. A mosaic's tiles take turns."""

@@ -4,7 +4,7 @@ Nothing here fails on damaged data: past its end lie no text and the number 0.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -14,7 +14,7 @@ _EXIF_PREFIX = b"Exif\0\0"
 _ORIENTATION_TAG, _LONG_TYPE, _ENTRY_BYTES = 0x0112, 4, 12
 _XMP_ORIENTATION = r'\C*?tiff:Orientation(?:="|>)([0-9])\C*|\C+'
 
-Integer: TypeAlias = tf.Tensor | int
+type Integer = tf.Tensor | int
 
 
 def length(data: tf.Tensor) -> tf.Tensor:

@@ -71,7 +71,7 @@ class ResultsLinker:
     roles: Roles | None
 
     @classmethod
-    def of_model(cls, model_dir: PathLike | None) -> "ResultsLinker":
+    def of_model(cls, model_dir: PathLike | None) -> ResultsLinker:
         folder = PRETRAINED_DIR if model_dir is None else local_path(model_dir)
         return cls(*storage.classes_of(storage.read_model(folder)[1]))
 

@@ -3,13 +3,11 @@
 import itertools
 import queue
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 from ctx_tf import processor
 from ctx_tf.data.pipeline import read_ahead
 from ctx_tf.weights_file import Arrays
-
-Item = TypeVar("Item")
 
 _MOST_INTERPRETERS, _MOST_THREADS = 4, 8
 
@@ -36,7 +34,7 @@ class Interpreters:
         """The same on a share of the cores, for callers that keep all of them busy."""
         return self._shares(inputs)
 
-    def map(self, items: Iterable[tuple[Item, Arrays | None]]) -> Iterator[tuple[Item, Any]]:
+    def map[Item](self, items: Iterable[tuple[Item, Arrays | None]]) -> Iterator[tuple[Item, Any]]:
         """Each item with the outputs for its inputs, or None if it has none, in their order."""
         items = iter(items)
         first = list(itertools.islice(items, 2))

@@ -34,13 +34,13 @@ class LiteRtBackend:
     precision = "int8"
 
     def __init__(
-        self, content: bytes, outline: Outline, load: Callable[[], "TensorFlowBackend"]
+        self, content: bytes, outline: Outline, load: Callable[[], TensorFlowBackend]
     ) -> None:
         self.content, self.outline, self._load = content, outline, load
         self._interpreters = Interpreters(content)
 
     @property
-    def tensorflow(self) -> "TensorFlowBackend":
+    def tensorflow(self) -> TensorFlowBackend:
         return self._load()
 
     def read(self, source: Any) -> tuple[NDArray[np.uint8] | None, Inputs]:
@@ -60,7 +60,7 @@ class LiteRtBackend:
         inputs = {"image": image, "image_size": size, "original_size": original}
         return pixels if np.array_equal(pixels.shape[:2], original) else None, inputs
 
-    def runner(self, task: Task = "detect", explain: bool = False) -> "LiteRtBackend | Runner":
+    def runner(self, task: Task = "detect", explain: bool = False) -> LiteRtBackend | Runner:
         return self if task == "detect" and not explain else self.tensorflow.runner(task, explain)
 
     def map(self, items: Iterable[tuple[Item, Inputs | None]]) -> Iterator[tuple[Item, Any]]:

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,7 +43,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-Backend: TypeAlias = "LiteRtBackend | TensorFlowBackend"
+type Backend = LiteRtBackend | TensorFlowBackend
 
 _LARGEST_KEPT = 16_000_000
 """In pixels. A larger file is read again if it is drawn."""
@@ -57,7 +57,7 @@ class _Job:
     image: Any
     external: ExternalBoxes
     inputs: Inputs
-    tiled: "Merged | None" = None
+    tiled: Merged | None = None
 
 
 class Predictor:
@@ -76,7 +76,7 @@ class Predictor:
         self._as_converted: str | None = None
 
     @property
-    def detector(self) -> "Detector":
+    def detector(self) -> Detector:
         """The `keras.Model`. Once you change it, a converted model gives way to it."""
         tensorflow = self._backend.tensorflow
         if tensorflow is not self._backend:

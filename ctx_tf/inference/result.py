@@ -35,7 +35,7 @@ class Result(Detections):
     """With the required items. None where nothing is linked to people."""
     file_name: str | None = None
     image_id: Id | None = None
-    explanation: "Explanation | None" = field(default=None, repr=False)
+    explanation: Explanation | None = field(default=None, repr=False)
     external_rows: Sequence[Row] = field(default=(), repr=False)
     """For each detection, the row of a results file that it came from."""
     external_places: Sequence[int] = field(default=(), repr=False)

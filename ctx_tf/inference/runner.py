@@ -3,15 +3,13 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from ctx_tf.data.canvas import Inputs
 from ctx_tf.hardware import Hardware, explained_failures
-
-Item = TypeVar("Item")
 
 _BATCHES_AT_ONCE = 3
 """How far ahead it looks for images of the same canvas."""
@@ -43,7 +41,7 @@ class Runner:
     def __call__(self, inputs: Iterable[Inputs]) -> Iterator[Any]:
         return (result for _, result in self.map((None, one) for one in inputs))
 
-    def map(self, items: Iterable[tuple[Item, Inputs | None]]) -> Iterator[tuple[Item, Any]]:
+    def map[Item](self, items: Iterable[tuple[Item, Inputs | None]]) -> Iterator[tuple[Item, Any]]:
         """Each item with the result for its inputs, or None if it has none, in their order."""
         items, full = iter(items), self._hardware.batch_size * self._hardware.replicas
         while window := list(itertools.islice(items, 1 if full == 1 else full * _BATCHES_AT_ONCE)):

@@ -1,7 +1,7 @@
 """The detector: its parts, and the forward pass through them. B images."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import keras
 import tensorflow as tf
@@ -22,8 +22,6 @@ from ctx_tf.ops.matching import Truth
 from ctx_tf.ops.tensors import shape_list
 from ctx_tf.settings import Count, Share, configurable
 from ctx_tf.structures.tensors import ContextOutput, HeadOutputs, PaddedDetections, Regions
-
-SomeContext = TypeVar("SomeContext", bound=Context)
 
 
 @configurable
@@ -215,7 +213,7 @@ class Detector(Configured, keras.Model):
             if isinstance(part, Part):
                 part.load_pretrained()
 
-    def context(self, kind: type[SomeContext]) -> SomeContext:
+    def context[SomeContext: Context](self, kind: type[SomeContext]) -> SomeContext:
         return next(context for context in self.contexts if isinstance(context, kind))
 
     @property

@@ -128,7 +128,7 @@ class ForwardPass:
         return self._values[name]
 
     def __getattr__(self, name: str) -> Any:
-        if name not in self.__annotations__:
+        if name not in ForwardPass.__annotations__:
             raise AttributeError(name)
         return self[name]
 

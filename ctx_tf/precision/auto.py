@@ -86,7 +86,7 @@ def warn_if_failed(saved: SavedDetector, precision: str) -> None:
         logger.warning("This model failed its check in %s: %s.", precision, _finding(trial))
 
 
-def _first_use(saved: SavedDetector, precision: str) -> "Trial":
+def _first_use(saved: SavedDetector, precision: str) -> Trial:
     """For a model that training has not checked."""
 
     def make() -> Entry:
@@ -101,14 +101,14 @@ def _first_use(saved: SavedDetector, precision: str) -> "Trial":
     return cached(["trial", precision, saved.digest], make)[1]
 
 
-def _trial(saved: SavedDetector, precision: str, judge: Callable[[Predictor], "Trial"]) -> "Trial":
+def _trial(saved: SavedDetector, precision: str, judge: Callable[[Predictor], Trial]) -> Trial:
     try:
         return judge(Predictor(saved.open(precision)))
     except Exception as error:  # Whatever the converter raises, float32 still works.
         return {"kept": False, "reason": str(error).partition("\n")[0].rstrip(".") or repr(error)}
 
 
-def _finding(trial: "Trial") -> str:
+def _finding(trial: Trial) -> str:
     if (lost := trial.get("AP50_lost")) is not None:
         return f"AP50 changes by {-100 * lost:+.1f} on {trial['images']} calibration image(s)"
     if "agreement" in trial:
@@ -122,7 +122,7 @@ def _may_lower(saved: SavedDetector) -> bool:
 
 def _offered() -> list[str]:
     """Fastest first."""
-    return ["int8"] * has_litert() + ["bfloat16"] * processor.has_bfloat16()
+    return ["int8"] * has_litert() + ["bfloat16"] * processor.has_fast_bfloat16()
 
 
 def _has_gpu() -> bool:

@@ -54,15 +54,15 @@ class SavedDetector:
         with self._file.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
-    def open(self, precision: str) -> "Backend":
+    def open(self, precision: str) -> Backend:
         return self._converted if precision == "int8" else self.tensorflow(precision)
 
-    def tensorflow(self, precision: str | None = "float32") -> "TensorFlowBackend":
+    def tensorflow(self, precision: str | None = "float32") -> TensorFlowBackend:
         """On the devices that `choose_hardware` picks. None leaves the precision to it too."""
         with _LOADING:
             return self._loaded(self._hardware(precision))
 
-    def reference(self) -> "TensorFlowBackend":
+    def reference(self) -> TensorFlowBackend:
         """In float32 on one device, as it is converted."""
         import tensorflow as tf
 
@@ -95,7 +95,7 @@ class SavedDetector:
             return convert(self.reference())
         return LiteRtBackend(arrays["file"].tobytes(), Outline.from_json(outline), self.tensorflow)
 
-    def _choose_hardware(self, precision: str | None) -> "Hardware":
+    def _choose_hardware(self, precision: str | None) -> Hardware:
         from ctx_tf.config import gin_config
         from ctx_tf.hardware import choose_hardware
 
@@ -103,7 +103,7 @@ class SavedDetector:
         with gin_config(bindings=self.bindings):
             return choose_hardware(training=False, **options)
 
-    def _load(self, hardware: "Hardware") -> "TensorFlowBackend":
+    def _load(self, hardware: Hardware) -> TensorFlowBackend:
         from ctx_tf.inference.tensorflow_backend import TensorFlowBackend
         from ctx_tf.models.storage import load_model
 
@@ -132,7 +132,7 @@ def has_litert() -> bool:
     return importlib.util.find_spec("ai_edge_litert") is not None
 
 
-def convert(backend: "TensorFlowBackend") -> LiteRtBackend:
+def convert(backend: TensorFlowBackend) -> LiteRtBackend:
     """A float32 detector as it is now, in int8."""
     if not has_litert():
         raise UserError("int8 needs ai-edge-litert, which is not installed on this machine.")

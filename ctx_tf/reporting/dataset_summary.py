@@ -94,7 +94,8 @@ def _table(rows: Sequence[Sequence[object]]) -> str:
     cells = [["".join(filter(str.isprintable, str(cell))) for cell in row] for row in rows]
     first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
     return "\n".join(
-        "  ".join([name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in cells
+        "  ".join([name.ljust(first), *map(str.rjust, rest, widths, strict=True)])
+        for name, *rest in cells
     )
 
 

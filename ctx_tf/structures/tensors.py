@@ -4,8 +4,6 @@ B images, N boxes, K classes, F features, D detections, I items. Boxes are (x1, 
 canvas pixels, and class 0 of the logits is the background.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 

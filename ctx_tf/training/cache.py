@@ -84,7 +84,7 @@ class FeatureCache:
             return None
         try:
             return read_arrays(self._shelf(key) / name)[0]
-        except (OSError, UserError):  # Damaged, so it is computed again.
+        except OSError, UserError:  # Damaged, so it is computed again.
             return None
 
     def put(self, key: str, name: str, arrays: Arrays) -> None:

@@ -91,7 +91,7 @@ def test_a_users_parts_reload_as_their_own(tmp_path):
     parts = Trunk(strides=(8, 16)), Fpn("tanh"), models.Rpn(((16,), (32,)), width=4), MeanHead()
     detector = models.Detector(CLASSES, *parts, models.BoxCoder(), models.Selection())
     detector.build()
-    categories = tuple(map(Category, range(4), CLASSES))
+    categories = tuple(map(Category, range(4), CLASSES, strict=False))
     storage.save_model(storage.TrainedDetector(detector, categories), tmp_path)
     loaded = storage.load_model(tmp_path).detector
     assert type(loaded.neck) is Fpn

@@ -46,7 +46,7 @@ def folder(trained, int8, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(auto, "FEWEST_WEIGHTS", 0)
     monkeypatch.setattr(auto, "_has_gpu", lambda: False)
-    monkeypatch.setattr(processor, "has_bfloat16", lambda: False)
+    monkeypatch.setattr(processor, "has_fast_bfloat16", lambda: False)
     return shutil.copytree(trained, tmp_path / "model")
 
 
@@ -84,7 +84,7 @@ def test_training_records_the_loss_and_auto_follows_it(folder, predictor):
 def test_auto_takes_the_first_precision_that_passed(folder, monkeypatch):
     record(folder, int8={"kept": False}, bfloat16={"kept": True})
     assert ctx_tf.load(folder).precision == "float32"
-    monkeypatch.setattr(processor, "has_bfloat16", lambda: True)
+    monkeypatch.setattr(processor, "has_fast_bfloat16", lambda: True)
     assert ctx_tf.load(folder).precision == "bfloat16"
     record(folder, int8={"kept": True})
     assert ctx_tf.load(folder).precision == "int8"

@@ -121,7 +121,7 @@ def main(folder, kind):
     params += ["base/Stage.min_steps=120", "base/Stage.learning_rate=1e-2"]
     if kind == "mixed":
         dataset = generate_scenes(train=8, val=1)
-        train = tuple(map(mixed, dataset.splits["train"], range(8)))
+        train = tuple(map(mixed, dataset.splits["train"], range(8), strict=False))
         dataset = replace(dataset, splits={**dataset.splits, "train": train})
         config = "gin/base.gin"
         params = ["Detector.canvases=[(96, 128), (128, 96)]", "base/Stage.batch_size=1"]

@@ -67,7 +67,7 @@ class Source:
     def split_of(self, path: Path) -> str | None:
         return split_in(relpath(path, self.root))
 
-    def find_images(self, names: Iterable[str], annotations: Path) -> "ImageIndex":
+    def find_images(self, names: Iterable[str], annotations: Path) -> ImageIndex:
         """The images in `--images`, or else in the nearest place that has one of `names`."""
         if self.images:
             return ImageIndex(self.images, dataset_files(self.images))
@@ -82,9 +82,7 @@ class Source:
                 return index
         return ImageIndex(self.root, ())
 
-    def backgrounds(
-        self, index: "ImageIndex", labelled: Sequence[Path], notes: Notes
-    ) -> list[Path]:
+    def backgrounds(self, index: ImageIndex, labelled: Sequence[Path], notes: Notes) -> list[Path]:
         """The images without a label file that lie beside labelled ones.
 
         A folder outside the dataset that is mostly unlabelled is a pool of other images.

@@ -139,7 +139,7 @@ def _verdicts(rows: list[Row], results: ResultRows) -> tuple[dict[str, Any], dic
                     verdicts[item] = np.full(len(rows), Verdict.NONE, np.int32)
                 verdicts[item][d] = Verdict[fields["verdict"].upper()]
                 p_lacks[item][d] = fields.get("p_lacks") or 0
-        except (AttributeError, KeyError, TypeError, ValueError):
+        except AttributeError, KeyError, TypeError, ValueError:
             raise UserError(
                 f"In {results.path}, verdicts must be like {{'helmet': {{'verdict': 'lacks',"
                 f" 'p_lacks': 0.9}}}}, with has, lacks or unsure, and not {row['verdicts']!r:.200}."

@@ -74,7 +74,7 @@ def load_rows(path: Path, *, scored: bool = True) -> ResultRows:
             numbers[r] = x, y, width, height, score, row.get("attachment_score") or 0
             kind = row.get("category_id"), row.get("category") or row.get("category_name") or ""
             is_whole = row.keys() & {"image_id", "file_name"} and (kind != (None, "") or not scored)
-        except (AttributeError, KeyError, TypeError, ValueError):
+        except AttributeError, KeyError, TypeError, ValueError:
             is_whole = False
         if not is_whole:
             raise UserError(f"Row {r + 1} of {path} needs {_FIELDS}, but is {row!r:.200}.")
@@ -107,7 +107,7 @@ def _json_rows(path: Path) -> list[Any]:
             }
             for row in content["annotations"]
         ]
-    except (AttributeError, KeyError, TypeError):
+    except AttributeError, KeyError, TypeError:
         raise UserError(
             f"{path} is not a COCO results file: a list of rows with {_FIELDS}."
         ) from None

@@ -45,7 +45,7 @@ def read_record(record: Any) -> Record:
         scores, tracks = np.array(_listed(fields["scores"]), float), _listed(fields.get("tracks"))
         if scores.shape != (len(boxes),) or {len(ids), len(names), 0} != {len(boxes), 0}:
             raise ValueError
-    except (AttributeError, KeyError, TypeError, ValueError):
+    except AttributeError, KeyError, TypeError, ValueError:
         raise UserError(
             "An image's results need boxes [N, 4], N scores, and N names or category_ids. Those of"
             " Ultralytics, supervision and torchvision are taken as they are."

@@ -141,4 +141,4 @@ def _by_id(keys: Sequence[ImageKey], paths: Sequence[Path]) -> list[list[ImageKe
             return numbers.get(int(digits))
         return texts.get(path.name) or texts.get(path.stem) or texts.get("")
 
-    return [[key] if key else [] for key in map(own, paths, endings)]
+    return [[key] if key else [] for key in map(own, paths, endings, strict=True)]
