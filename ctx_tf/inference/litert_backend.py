@@ -10,7 +10,7 @@ from PIL import Image
 from ctx_tf.colours import PADDING
 from ctx_tf.data.canvas import Inputs
 from ctx_tf.data.images import image_size, read_image
-from ctx_tf.inference.litert import Interpreters, Item
+from ctx_tf.inference.litert import Interpreters
 from ctx_tf.inference.outline import Outline, Task
 from ctx_tf.structures.tensors import PaddedDetections
 from ctx_tf.weights_file import Arrays
@@ -63,7 +63,7 @@ class LiteRtBackend:
     def runner(self, task: Task = "detect", explain: bool = False) -> LiteRtBackend | Runner:
         return self if task == "detect" and not explain else self.tensorflow.runner(task, explain)
 
-    def map(self, items: Iterable[tuple[Item, Inputs | None]]) -> Iterator[tuple[Item, Any]]:
+    def map[Item](self, items: Iterable[tuple[Item, Inputs | None]]) -> Iterator[tuple[Item, Any]]:
         """As `Runner.map`. A result is the padded detections and the pass's by-products."""
         batches = ((item, inputs and _as_batch(inputs)) for item, inputs in items)
         for item, outputs in self._interpreters.map(batches):

@@ -20,7 +20,7 @@ MAX_BYTES = 10**9
 
 Entry = tuple[Arrays, dict[str, Any]]
 
-_LIBRARIES = "ai-edge-litert", "ai-edge-quantizer", "keras", "numpy", "tensorflow"
+_LIBRARIES = "ai-edge-litert", "keras", "numpy", "tensorflow"
 
 
 def cached(subject: Any, make: Callable[[], Entry]) -> Entry:
