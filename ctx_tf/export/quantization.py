@@ -208,6 +208,15 @@ class _Graph:
         return schema.OperatorT(index, [source], [target])
 
 
+class _AlignedBuffer(schema.BufferT):
+    """The schema asks for this alignment, and its Python writer ignores that."""
+
+    def Pack(self, builder: Any) -> int:
+        if self.data is not None:
+            builder.Prep(16, len(self.data))
+        return int(super().Pack(builder))
+
+
 def _packed(model: schema.ModelT) -> bytes:
     """The file, less the buffers that no op reads and the tensors' long names."""
     used = {entry.buffer for entry in model.metadata}
@@ -217,7 +226,9 @@ def _packed(model: schema.ModelT) -> bytes:
         for index, tensor in enumerate(graph.tensors):
             tensor.name = str(index)
     model = copy.copy(model)
-    model.buffers = [b if i in used else schema.BufferT() for i, b in enumerate(model.buffers)]
+    model.buffers = [
+        _AlignedBuffer(data=b.data if i in used else None) for i, b in enumerate(model.buffers)
+    ]
     return bytes(flatbuffer_utils.convert_object_to_bytearray(model))
 
 
