@@ -17,7 +17,7 @@ from ctx_tf.training.calibration import calibrate
 from ctx_tf.training.trainer import CALIBRATION_SEED, CALIBRATION_SHARE
 from ctx_tf.training.validation import Validator
 
-HUB_PARTS = "trunk", "proposer", "person_trunk"
+HUB_PARTS = "trunk", "proposer"
 CANVASES = (800, 1088), (1088, 800), (800, 1216), (1216, 800), (800, 1344), (1344, 800)
 """DETR's own size. The heads are trained on the default canvases, which are far smaller."""
 WATCHED = 20
