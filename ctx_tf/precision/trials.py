@@ -8,13 +8,14 @@ from typing import Any
 
 import matplotlib.cbook
 import numpy as np
+from numpy.typing import NDArray
 
 from ctx_tf.data.dataset import Example
 from ctx_tf.errors import UserError
-from ctx_tf.evaluation.coco import match, overlaps
+from ctx_tf.evaluation.coco import Matches, match, overlaps
 from ctx_tf.evaluation.outputs import IMAGE_PATHS
 from ctx_tf.evaluation.precision import weighted_average_precision
-from ctx_tf.evaluation.statistics import Statistic, mean_defined, paired_bootstrap
+from ctx_tf.evaluation.statistics import Statistic, paired_bootstrap
 from ctx_tf.inference.padded import unpad
 from ctx_tf.inference.predictor import Predictor
 from ctx_tf.structures.detections import Detections
@@ -34,19 +35,26 @@ def on_labels(
 ) -> Trial:
     """Compares its AP50 with that of the `reference` detections."""
     examples, reference = examples[:_MOST_LABELLED], reference[:_MOST_LABELLED]
-
-    def ap50(found: Sequence[Detections]) -> Statistic:
-        matches = match(model.categories, examples, found)
-        return lambda weights: mean_defined(weighted_average_precision(matches, weights)[:, 0])
-
     own = [unpad(x["detections"], model.categories) for x in model.detect(examples, "Checking")]
-    lost = paired_bootstrap(ap50(own), ap50(reference), len(examples))
+    sides = (ap50_by_objects(match(model.categories, examples, x)) for x in (own, reference))
+    lost = paired_bootstrap(next(sides), next(sides), len(examples))
     return {
         "kept": is_small(lost.value, lost.interval),
         "images": len(examples),
         "AP50_lost": lost.value,
         "interval": lost.interval,
     }
+
+
+def ap50_by_objects(matches: Matches) -> Statistic:
+    """Classes count by their objects. In a plain mean, one object of a rare class would decide."""
+
+    def statistic(weights: NDArray[np.float32]) -> NDArray[np.float64]:
+        objects = weights @ matches.objects
+        total = np.nansum(weighted_average_precision(matches, weights)[:, 0] * objects, axis=1)
+        return total / np.where(objects.any(axis=1), objects.sum(axis=1), np.nan)
+
+    return statistic
 
 
 def is_small(loss: float | None, interval: tuple[float, float] | None) -> bool:

@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
+import scoring_cases as cases
 
 from ctx_tf import processor
-from ctx_tf.precision.trials import agreement, is_small
+from ctx_tf.evaluation.coco import match
+from ctx_tf.precision.trials import agreement, ap50_by_objects, is_small
 from ctx_tf.structures.detections import Detections
 
 
@@ -26,6 +28,19 @@ def found(*rows):
 )
 def test_agreement_needs_the_same_class_place_and_score(other, expected):
     assert agreement([(found(("hat", 0, 0.8)), other)]) == pytest.approx(expected)
+
+
+def test_a_rare_class_counts_by_its_objects():
+    people = [(cases.PERSON, [20 * n, 0, 20 * n + 10, 10]) for n in range(9)]
+    examples = [
+        cases.example(people),
+        cases.example([(cases.DOG, [0, 0, 9, 9])]),
+        cases.example([]),
+    ]
+    detections = [cases.found([(*row, 0.9) for row in people]), cases.found([]), cases.found([])]
+    statistic = ap50_by_objects(match(cases.CATEGORIES, examples, detections))
+    weights = np.float32([[1, 1, 1], [1, 3, 0], [0, 0, 3]])
+    np.testing.assert_allclose(statistic(weights), [9 / 10, 9 / 12, np.nan])
 
 
 def test_finding_nothing_is_no_evidence():
