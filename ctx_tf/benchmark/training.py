@@ -26,6 +26,7 @@ from ctx_tf.training.frozen_steps import FrozenSteps
 from ctx_tf.training.loop import iterate
 from ctx_tf.training.stages import Schedule
 from ctx_tf.training.step import Stepper
+from ctx_tf.training.time_estimate import TimeEstimate
 
 _PIPELINE_BATCH, _PIPELINE_STEPS = 4, 64
 _TRAINED_FOR_EACH_SCORED = 5
@@ -74,9 +75,9 @@ def whole_run(
     dataset = replace(dataset, splits={"train": examples, "val": scored})
     facts, run_stage = dict[str, Any]({"images": len(examples)}), Loop.run
 
-    def timed_stage(loop: Loop, schedule: Schedule) -> None:
+    def timed_stage(loop: Loop, schedule: Schedule, estimate: TimeEstimate) -> None:
         start = time.perf_counter()
-        run_stage(loop, schedule)
+        run_stage(loop, schedule, estimate)
         facts.setdefault("images counted", schedule.steps * schedule.batch_size)
         facts[f"seconds in {schedule.stage.name}"] = round(time.perf_counter() - start)
         facts.update(facts_of(loop.model.detector))

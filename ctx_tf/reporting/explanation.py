@@ -96,7 +96,7 @@ def _panels(explanation: Explanation) -> Iterator[Panel]:
 
 def _likely_pairs(confidences: NDArray[np.floating]) -> list[tuple[int, int]]:
     """(person, add-on class), likeliest first."""
-    likely = (confidences >= min(LIKELY, confidences.max())) & (confidences > 0)
+    likely = (confidences >= min(LIKELY, float(confidences.max()))) & (confidences > 0)
     return [(p, a) for p, a in np.argwhere(likely)[np.argsort(-confidences[likely])].tolist()]
 
 

@@ -23,12 +23,12 @@ class Int8Trunks:
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
         for trunk, call in zip(self.trunks, self._calls, strict=True):
-            vars(trunk)["call"] = call
+            trunk.__dict__["call"] = call
         try:
             yield
         finally:
             for trunk in self.trunks:
-                del vars(trunk)["call"]
+                del trunk.__dict__["call"]
 
 
 def _in_int8(trunk: Trunk) -> Callable[[tf.Tensor], list[tf.Tensor]]:

@@ -153,10 +153,10 @@ class _Cuts:
 
     def see(self, thumbnail: NDArray[Any]) -> None:
         now = thumbnail.astype(np.float32)
-        contrast = now.std(axis=(0, 1)).max()
+        contrast = float(now.std(axis=(0, 1)).max())
         self._contrast = max(contrast, _MEMORY * self._contrast)
         if self._last is not None:
-            change = np.abs(now - self._last).mean()
+            change = float(np.abs(now - self._last).mean())
             limit = min(max(self._changes, default=math.inf) + _JUMP, _SURE_JUMP)
             self._jumped |= change > limit or contrast < _FADED * self._contrast
             self._contrast = contrast if change > limit else self._contrast
