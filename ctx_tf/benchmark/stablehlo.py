@@ -6,8 +6,6 @@ python NEW_FOLDER/replay.py                        # on the card
 
 import gzip
 import json
-import math
-import re
 import shutil
 import sys
 from collections.abc import Sequence
@@ -57,7 +55,6 @@ def write_rows(folder: Path, size: Sequence[int], gin_params: Sequence[str] = ()
 def write_program(path: Path, function: Any, batch: Any) -> None:
     """Pixels are left to the photos. Of a weight, only its mean and deviation are kept."""
     text = function.experimental_get_compiler_ir(batch)(stage="stablehlo")
-    text = re.sub(r'dense<"0x(\w+)"> : tensor<([\dx]+)xi1>', _spelt_out, text)
     path.with_suffix(".mlir.gz").write_bytes(gzip.compress(text.encode(), 3))
     concrete = function.get_concrete_function(batch)
     variables = {id(variable.handle): variable for variable in concrete.variables}
@@ -72,14 +69,6 @@ def write_program(path: Path, function: Any, batch: Any) -> None:
         key for key, *_ in tf.__internal__.nest.yield_flat_paths(concrete.structured_outputs)
     ]
     path.with_suffix(".json").write_text(json.dumps({"arguments": arguments, "results": results}))
-
-
-def _spelt_out(constant: re.Match[str]) -> str:
-    """TensorFlow packs large boolean constants in a form that newer MLIR cannot read."""
-    packed, shape = np.frombuffer(bytes.fromhex(constant[1]), np.uint8), constant[2]
-    sides = list(map(int, shape.split("x")))
-    bits = np.unpackbits(packed, count=math.prod(sides), bitorder="little").reshape(sides)
-    return f"dense<{json.dumps(bits.astype(bool).tolist())}> : tensor<{shape}xi1>"
 
 
 if __name__ == "__main__":

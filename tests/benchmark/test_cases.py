@@ -48,4 +48,4 @@ def test_an_exported_program_lists_its_inputs_then_its_weights(tmp_path):
         {"shape": [2], "dtype": "float32", "mean": 2, "deviation": 1},
     ]
     text = gzip.decompress((tmp_path / "a.mlir.gz").read_bytes()).decode()
-    assert json.dumps(mask.tolist()) in text
+    assert mask.tobytes().hex() in text  # A byte each, as JAX reads them.
