@@ -90,6 +90,19 @@ def test_float32_gives_tensorflows_detections_on_each_canvas(make):
     assert_same(run, detector, image.transpose(0, 2, 1, 3).copy(), [80, 50])
 
 
+@pytest.mark.parametrize("make", [full, shipped, pytest.param(paper, marks=pytest.mark.slow)])
+def test_tensorflows_graph_rewrites_change_no_detection(make):
+    detector, inputs = stirred(make()), tf.nest.map_structure(tf.constant, noise_inputs(1))
+
+    def detect(batch):
+        return detector.forward(batch).detections
+
+    for rewritten, plain in zip(
+        tf.function(detect, autograph=False)(inputs), detect(inputs), strict=True
+    ):
+        np.testing.assert_allclose(rewritten, plain, atol=1e-4, rtol=1e-4)
+
+
 def test_boxes_from_files_with_no_people_and_with_several():
     detector = stirred(small_detector(close_look(), proposer=FileProposer(8, scored=True)))
     run, random = loaded(convert_detector(detector, int8=False)), np.random.default_rng(0)

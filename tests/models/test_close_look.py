@@ -105,10 +105,11 @@ def test_verdicts(detector, chances, item_side, original, verdicts, p_lacks):
     np.testing.assert_allclose(judged.p_lacks[0], [p_lacks, [0.5] * 2, [0] * 2], atol=1e-5)
 
 
-def test_a_window_is_neither_thin_nor_wide():
-    windows = windows_of(tf.constant([[0.0, 0, 10, 100], [0, 0, 100, 10], [0, 0, 70, 100]]))
+@pytest.mark.parametrize("run", [windows_of, tf.function(windows_of)])
+def test_a_window_is_never_wider_than_high(run):
+    windows = run(tf.constant([[0.0, 0, 10, 100], [0, 0, 100, 10], [0, 0, 70, 100]]))
     np.testing.assert_allclose(
-        windows[:, 2:] - windows[:, :2], [[60, 120], [120, 120], [84, 120]], 1e-6
+        windows[:, 2:] - windows[:, :2], [[12, 120], [120, 120], [84, 120]], 1e-6
     )
 
 

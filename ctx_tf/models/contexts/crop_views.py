@@ -20,9 +20,10 @@ _LEAST_LEFT = 0.3
 
 
 def windows_of(people: tf.Tensor) -> tf.Tensor:
-    """Each box enlarged, and padded until its width is between half its height and all of it."""
+    """Each box enlarged, and padded until it is at least as high as it is wide."""
     width, height = tf.unstack(box_ops.sides(people) * _ENLARGEMENT, axis=-1)
-    sides = tf.stack([tf.maximum(width, height / 2), tf.maximum(width, height)], axis=-1)
+    # Do not scale an argument of this maximum: oneDNN's graph rewriter would make it a leaky ReLU.
+    sides = tf.stack([width, tf.maximum(width, height)], axis=-1)
     return box_ops.from_centres(box_ops.centres(people), sides)
 
 
