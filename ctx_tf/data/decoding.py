@@ -2,6 +2,8 @@
 
 import struct
 import sys
+import threading
+import warnings
 from contextlib import suppress
 from typing import IO, Any
 
@@ -19,6 +21,8 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_FILTERING = threading.Lock()
+"""Threads share one list of warning filters."""
 _STRIP_PIXELS = 1 << 22
 _OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
@@ -38,7 +42,11 @@ def open_image(stream: IO[bytes]) -> ImageFile.ImageFile:
         readers.append(_FloatTiff)
     for reader in readers:
         stream.seek(0)
-        with suppress(SyntaxError, IndexError, TypeError, struct.error):
+        with (
+            suppress(SyntaxError, IndexError, TypeError, struct.error),
+            _FILTERING,
+            warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
+        ):
             return reader(stream)
     raise UnidentifiedImageError
 

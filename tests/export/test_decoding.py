@@ -58,9 +58,9 @@ def top_down_bmp():
 
 
 def masked_bmp(masks):
-    data = encode(RGBA, "BMP")
-    start = data[:10] + struct.pack("<I", 66) + data[14:30] + struct.pack("<I", 3) + data[34:54]
-    return start + struct.pack("<3I", *masks) + data[54:]
+    rows = np.asarray(RGBA)[::-1].tobytes()
+    file = struct.pack("<2sI4xI", b"BM", 66 + len(rows), 66)
+    return file + struct.pack("<I2i2H2I16x3I", 40, *RGBA.size, 1, 32, 3, len(rows), *masks) + rows
 
 
 FILES = {

@@ -73,7 +73,9 @@ def test_training_records_the_loss_and_auto_follows_it(folder, predictor):
     auto.record_precision(folder, VAL, exact)
     trial = json.loads((folder / auto.RECORD_FILE).read_text())["int8"]
     low, full = (ctx_tf.load(folder, p).evaluate(SCENES, split="val") for p in ("int8", "float32"))
-    assert trial["AP50_lost"] == pytest.approx(full["AP50"] - low["AP50"], abs=1e-6)
+    names = [SCENES.categories[label].name for example in VAL for label in example.labels]
+    lost = [full["per_class"][name]["AP50"] - low["per_class"][name]["AP50"] for name in names]
+    assert trial["AP50_lost"] == pytest.approx(sum(lost) / len(lost), abs=1e-6)
     assert (low["precision"], full["precision"]) == ("int8", "float32")
     assert low.keys() == full.keys()
     assert low["add_on_predictor"] == full["add_on_predictor"]
@@ -92,7 +94,11 @@ def test_auto_takes_the_first_precision_that_passed(folder, monkeypatch):
     assert ctx_tf.load(folder).precision == "float32"
 
 
-def test_an_unchecked_model_is_compared_with_float32_once(folder, monkeypatch):
+def test_an_unchecked_model_is_compared_with_float32_once(folder, tmp_path, monkeypatch):
+    scored = [tmp_path / example.file_name for example in VAL]
+    for path, example in zip(scored, VAL, strict=True):
+        path.write_bytes(example.source.read_bytes())
+    (folder / trials.IMAGE_PATHS).write_text(json.dumps(list(map(str, scored))))
     (folder / auto.RECORD_FILE).write_text('{"model": "other weights", "int8": {"kept": false}}')
     assert ctx_tf.load(folder).precision == "int8"
     monkeypatch.delattr(trials, "without_labels")

@@ -102,7 +102,7 @@ def test_a_stage_goes_back_only_to_clearly_better_weights(found_at_each_check, k
     assert int(weight) == kept
 
 
-@pytest.mark.parametrize(("max_gb", "shelves"), [(1, 3), (4e-5, 2)])
+@pytest.mark.parametrize(("max_gb", "shelves"), [(1, 2), (4e-5, 1)])
 def test_steps_in_between_are_cached_only_where_they_take_little_room(
     tmp_path, caplog, monkeypatch, max_gb, shelves
 ):

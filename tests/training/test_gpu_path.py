@@ -26,7 +26,7 @@ from ctx_tf.errors import UserError
 from ctx_tf.training.step import Stepper
 
 QUICK_COMPILING = (
-    "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
+    "--xla_backend_optimization_level=0"
     " --xla_llvm_disable_expensive_passes=true --xla_cpu_parallel_codegen_split_count=1"
 )
 SMALL = [
