@@ -140,5 +140,6 @@ def test_the_close_look_trains_explains_and_serves_its_verdicts(tmp_path, scenes
             np.testing.assert_allclose(
                 served[f"detection_{name}"][row, : len(result)], expected, atol=1e-3
             )
-    assert np.isin(served["detection_verdicts"], [0, 1]).any()
+    judged = served["detection_p_lacks"][served["detection_verdicts"] >= 0]
+    assert (judged != 0.5).any()
     assert draw_explanation(results[1].explanation).width > 256

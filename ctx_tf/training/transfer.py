@@ -40,17 +40,17 @@ def start_from(detector: Detector, plan: Sequence[Planned], source: Path) -> lis
             f"{source} has trained the detector further than this run should start from. Use"
             f" --init_from={run['init_from']}, as it did."
         )
-    parts = detector.parts()
-    fetched = {
-        n for n in parts.keys() - other.detector.parts() if getattr(parts[n], "pretrained", 0)
-    }
-    for name in fetched:
-        parts[name].load_pretrained()
-    if missed := copy_weights(other.detector, detector, parts.keys() - trained - fetched):
-        if "trunk" in missed:
-            raise UserError(
-                f"{source} has another trunk than this config, so its weights do not fit."
-            )
+    parts = {name: part for name, part in detector.parts().items() if name not in trained}
+    missed = copy_weights(other.detector, detector, parts)
+    if "trunk" in missed:
+        raise UserError(f"{source} has another trunk than this config, so its weights do not fit.")
+    for name in parts.keys() - {"trunk"}:  # The parts above a trunk fit that one alone.
+        wanted = getattr(parts[name], "pretrained", None)
+        given = getattr(other.detector.parts().get(name), "pretrained", None)
+        if wanted and (name in missed or wanted != given):
+            parts[name].load_pretrained()
+            missed = [part for part in missed if part != name]
+    if missed:
         logger.info("Started anew, wholly or in part: %s.", ", ".join(missed))
     if tuple(detector.classes) != tuple(other.detector.classes):
         places = match_classes(detector.classes, other.detector.classes)

@@ -119,6 +119,7 @@ def main(folder, kind):
     dataset, losses, step = generate_scenes(train=4, val=2), defaultdict(list), Stepper.step
     config, params = "gin/full.gin", ["choose_hardware.cpu_replicas=2"]
     params += ["base/Stage.min_steps=120", "base/Stage.learning_rate=1e-2"]
+    params += ["train.calibration_share=0"]  # Or it may take all the scenes with people.
     if kind == "mixed":
         dataset = generate_scenes(train=8, val=1)
         train = tuple(map(mixed, dataset.splits["train"], range(8), strict=False))

@@ -231,8 +231,12 @@ def test_another_models_add_ons_are_matched_by_name():
     np.testing.assert_array_equal(next(kinds), next(kinds)[::-1])
 
 
-def test_only_the_pretrained_parts_that_the_other_model_lacks_are_fetched(tmp_path, monkeypatch):
-    source, ours, fetched = small_detector(), small_detector(close_look()), []
+@pytest.mark.parametrize("has_another", [False, True])
+def test_only_the_pretrained_parts_that_the_other_model_lacks_are_fetched(
+    tmp_path, monkeypatch, has_another
+):
+    source = small_detector(close_look()) if has_another else small_detector()
+    ours, fetched = small_detector(close_look()), []
     storage.save_model(storage.TrainedDetector(source, (), run={"finished": []}), tmp_path)
     for name in "trunk", "person_trunk":
         part = ours.parts()[name]
