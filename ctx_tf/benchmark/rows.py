@@ -171,7 +171,7 @@ def _contexts() -> Iterator[Row]:
     title = "Local Scene Context, MIL included, against the control"
     yield Row("cpu/contexts/local-scene", title, scene, control, 0.05, Kind.OVERHEAD)
     title = "Person Context with 10 people against the control"
-    yield Row("cpu/contexts/person", title, person, control, 0.15, Kind.OVERHEAD)
+    yield Row("cpu/contexts/person", title, person, control, kind=Kind.OVERHEAD)
 
 
 def _commands() -> Iterator[Row]:
