@@ -39,6 +39,9 @@ class Hardware:
     int8: bool = False
     """Whether training runs frozen trunks in int8."""
 
+    def __post_init__(self) -> None:
+        _refuse_slow_onednn()
+
     @property
     def replicas(self) -> int:
         return int(self.strategy.num_replicas_in_sync)
@@ -96,8 +99,6 @@ def choose_hardware(
             "This machine has an NVIDIA card that TensorFlow cannot use, so the run is on the CPU."
             " Install CUDA with `pip install '.[gpu]'`, and check CUDA_VISIBLE_DEVICES."
         )
-    if xla is None:
-        xla = bool(gpus) or _stuck_with_slow_onednn()
     if mixed_precision is None:
         details = map(tf.config.experimental.get_device_details, gpus)
         levels = [detail.get("compute_capability", (0, 0)) for detail in details]
@@ -120,19 +121,21 @@ def choose_hardware(
         # Every batch is full. Allowing for short ones would cost the static batch size.
         strategy.extended.experimental_enable_get_next_as_optional = False
     policy = "mixed_bfloat16" if mixed_precision else "float32"
-    batch_size = batch_size or (8 if gpus else 1)
+    xla, batch_size = bool(gpus) if xla is None else xla, batch_size or (8 if gpus else 1)
     return Hardware(strategy, bool(gpus), xla, policy, batch_size, is_chief, int8 and not gpus)
 
 
-def _stuck_with_slow_onednn() -> bool:
-    """As when TensorFlow was imported first. Compiled passes do not use those kernels."""
-    stuck = processor.has_slow_onednn() and _pywrap_util_port.IsMklEnabled()
-    if stuck:
-        logger.warning(
-            "TensorFlow's oneDNN kernels can be very slow on this processor, so XLA is used. To"
-            " turn them off, import ctx_tf before TensorFlow, or set TF_ENABLE_ONEDNN_OPTS=0."
+def _refuse_slow_onednn() -> None:
+    """Importing ctx_tf turns it off, which has no effect if TensorFlow was imported first."""
+    is_too_late = (
+        os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "0" and _pywrap_util_port.IsMklEnabled()
+    )
+    if is_too_late and processor.has_slow_onednn() and not tf.config.get_visible_devices("GPU"):
+        raise UserError(
+            "TensorFlow's oneDNN kernels are on, and without AVX-512 they are about 1,000 times too"
+            " slow. Import ctx_tf before TensorFlow and Keras, or start Python with"
+            " TF_ENABLE_ONEDNN_OPTS=0."
         )
-    return bool(stuck)
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from ctx_tf import hardware, processor
+from ctx_tf.errors import UserError
 
 ALDER_LAKE = "avx2 avx_vnni"
 ZEN_3 = "avx2 sse4a"
@@ -22,6 +23,7 @@ def pretend(monkeypatch, flags, machine="x86_64"):
     ("flags", "fast"), [(ZEN_3, False), (ZEN_5, True), (XEON, False), (f"{XEON} amx_bf16", True)]
 )
 def test_bfloat16_is_the_default_only_where_it_is_faster(monkeypatch, flags, fast):
+    monkeypatch.setattr(processor, "has_slow_onednn", lambda: False)
     pretend(monkeypatch, flags)
     assert (hardware.choose_hardware().dtype_policy == "mixed_bfloat16") == fast
 
@@ -54,12 +56,13 @@ def test_importing_the_package_turns_it_off_before_tensorflow_looks():
     assert subprocess.check_output([sys.executable, "-c", script], env=env, text=True) == "False\n"
 
 
-@pytest.mark.parametrize(
-    ("flags", "on", "xla"),
-    [(ALDER_LAKE, True, True), (ALDER_LAKE, False, False), (XEON, True, False)],
-)
-def test_xla_takes_over_where_slow_onednn_is_already_on(monkeypatch, caplog, flags, on, xla):
-    pretend(monkeypatch, flags)
-    monkeypatch.setattr(hardware._pywrap_util_port, "IsMklEnabled", lambda: on)
-    assert hardware.choose_hardware().xla == xla
-    assert ("import ctx_tf before TensorFlow" in caplog.text) == xla
+def test_slow_onednn_that_was_on_before_the_import_is_refused(monkeypatch):
+    monkeypatch.setattr(hardware._pywrap_util_port, "IsMklEnabled", lambda: True)
+    monkeypatch.setattr(hardware.tf.config, "get_visible_devices", lambda _: [])
+    for flags, setting in (XEON, "0"), (ALDER_LAKE, "1"):
+        pretend(monkeypatch, flags)
+        monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", setting)
+        assert hardware.choose_hardware().replicas == 1
+    monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", "0")
+    with pytest.raises(UserError, match="Import ctx_tf before TensorFlow"):
+        hardware.choose_hardware()
