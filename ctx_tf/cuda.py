@@ -3,20 +3,17 @@
 import contextlib
 import ctypes
 import importlib.util
-import itertools
 from pathlib import Path
 
-# Their folders are missing from the search paths of TensorFlow 2.21 and of cuDNN.
-_LIBRARIES = ("cusolver/lib/libcusolver.so.11", "cuda_nvrtc/lib/libnvrtc.so.12")
+_NVRTC = "cuda_nvrtc/lib/libnvrtc.so.12"
 
 
 def load_libraries() -> None:
-    """TensorFlow looks once, when it first needs its devices. Without cuSOLVER it uses no GPU."""
+    """cuDNN compiles kernels with NVRTC, whose folder is missing from its search path."""
     wheels = importlib.util.find_spec("nvidia")
-    folders = (wheels and wheels.submodule_search_locations) or ()
-    for folder, library in itertools.product(folders, _LIBRARIES):
-        with contextlib.suppress(OSError):  # A run says so if it leaves a card unused.
-            ctypes.CDLL(str(Path(folder, library)))
+    for folder in (wheels and wheels.submodule_search_locations) or ():
+        with contextlib.suppress(OSError):
+            ctypes.CDLL(str(Path(folder, _NVRTC)))
 
 
 def has_card(root: Path = Path("/")) -> bool:

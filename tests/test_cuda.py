@@ -14,16 +14,14 @@ LOADED = (
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has CUDA wheels.")
-def test_importing_the_package_loads_cusolver_and_passes_over_a_broken_library(tmp_path):
-    cusolver = tmp_path / "nvidia/cusolver/lib/libcusolver.so.11"
+@pytest.mark.parametrize("is_whole", [True, False])
+def test_importing_the_package_loads_nvrtc_unless_it_is_broken(tmp_path, is_whole):
     nvrtc = tmp_path / "nvidia/cuda_nvrtc/lib/libnvrtc.so.12"
-    for library in cusolver, nvrtc:
-        library.parent.mkdir(parents=True)
+    nvrtc.parent.mkdir(parents=True)
     (tmp_path / "nvidia/__init__.py").touch()
-    shutil.copy(_sfc64.__file__, cusolver)  # Any shared library will do.
-    nvrtc.write_text("cut short")
+    shutil.copy(_sfc64.__file__ if is_whole else __file__, nvrtc)  # Any shared library will do.
     env = os.environ | {"PYTHONPATH": str(tmp_path)}
     maps = subprocess.check_output(
         [sys.executable, "-c", LOADED], cwd=Path(__file__).parents[1], env=env, text=True
     )
-    assert str(cusolver) in maps
+    assert (str(nvrtc) in maps) == is_whole

@@ -90,7 +90,7 @@ def _jpeg_pixel_count(data: tf.Tensor) -> tf.Tensor:
 
 
 def _is_webp(data: tf.Tensor) -> tf.Tensor:
-    """Not animations: asked for the first frame of one, TensorFlow 2.21 crashes the process."""
+    """Not animations: asked for the first frame of one, TensorFlow can crash the process."""
     animated = has(data, b"VP8X", 12) & (number(data, 20, 1) // 2 % 2 == 1)
     return has(data, b"RIFF") & has(data, b"WEBPVP8", 8) & ~animated
 

@@ -3,6 +3,8 @@
 Whatever needs TensorFlow is imported where it is used, so a converted model starts without it.
 """
 
+from __future__ import annotations  # pdoc reads them, and some name what is not imported.
+
 import functools
 import logging
 import math

@@ -1,5 +1,7 @@
 """What `predict` gives for one image."""
 
+from __future__ import annotations  # pdoc reads them, and some name what is not imported.
+
 import io
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence

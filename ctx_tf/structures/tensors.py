@@ -4,6 +4,8 @@ B images, N boxes, K classes, F features, D detections, I items. Boxes are (x1, 
 canvas pixels, and class 0 of the logits is the background.
 """
 
+from __future__ import annotations  # pdoc reads them, and some name what is not imported.
+
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
