@@ -1,5 +1,6 @@
 import io
 import os
+import random
 
 import pytest
 from PIL import Image
@@ -16,6 +17,12 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def seeded_weights():
+    """Keras's initializers draw their seeds from `random`."""
+    random.seed(0)
 
 
 @pytest.fixture(scope="session")

@@ -14,20 +14,22 @@ def crop(
 ) -> tf.Tensor:
     """Bilinear crops [N, *size, 3] of windows [N, 4] in the images that `which` [N] indexes.
 
-    What lies outside a crop's frame [N, 4] gets the mean colour.
+    What lies outside a crop's frame [N, 4] gets the mean colour. A pixel on its edge is a blend, or
+    a rounding error could switch a whole line.
     """
     (_, height, width, _), count = shape_list(images), shape_list(windows)[0]
 
     def resample(lines: tf.Tensor, first: tf.Tensor, length: Any, axis: int) -> list[tf.Tensor]:
-        """Mixes lines, of which each crop has `length` from its `first`. Marks those inside."""
+        """Mixes lines, of which each crop has `length` from its `first`. With their share inside."""
         low, high, steps = windows[:, axis, None], windows[:, axis + 2, None], size[1 - axis]
         centres = low + (high - low) * (tf.range(steps, dtype=tf.float32) + 0.5) / steps
-        inside = (centres >= frames[:, axis, None]) & (centres < frames[:, axis + 2, None])
+        depth = tf.minimum(centres - frames[:, axis, None], frames[:, axis + 2, None] - centres)
+        inside = tf.clip_by_value(0.5 + depth * steps / (high - low + 1e-6), 0, 1)
         below = tf.floor(centres - 0.5)
         places = (tf.clip_by_value(tf.cast(below, tf.int32) + i, 0, length - 1) for i in (0, 1))
         before, after = (tf.cast(tf.gather(lines, first[:, None] + i), tf.float32) for i in places)
         mixed = before + (after - before) * tf.expand_dims(centres - 0.5 - below, 2)
-        return [mixed, tf.expand_dims(tf.cast(inside, tf.float32), 2)]
+        return [mixed, tf.expand_dims(inside, 2)]
 
     rows, down = resample(tf.reshape(images, [-1, width * 3]), which * height, height, 1)
     rows = (rows - tf.tile(MEAN, [width])) * down

@@ -19,8 +19,16 @@ def test_a_crop_is_bilinear_inside_its_frame_and_the_mean_outside(xla):
     y, x = np.meshgrid(np.arange(4, 15, 2), np.arange(-2.5, 20, 3), indexing="ij")
     channels = images[1].transpose(2, 0, 1).astype(float)
     expected = np.dstack([map_coordinates(c, [y - 0.5, x - 0.5], order=1) for c in channels])
-    expected[(y < 5) | (x < 0)] = MEAN
+    expected[(y < 5) | (x < -1)] = MEAN
+    expected[:, 1] = MEAN + (expected[:, 1] - MEAN) * 2 / 3  # It spans x from -1 to 2.
     np.testing.assert_allclose(found[0], expected, atol=1e-3)
+
+
+def test_a_rounding_error_in_a_window_changes_no_line_of_its_crop():
+    images, frame = np.full((1, 8, 8, 3), 255, np.uint8), np.float32([[0, 0, 8, 8]])
+    window = np.float32([[-1, -1, 9, 9]])  # The outer pixels' centres lie on the frame.
+    left, right = (crop(images, tf.constant([0]), window + e, frame, (5, 5)) for e in (-1e-5, 1e-5))
+    np.testing.assert_allclose(left, right, atol=0.01)
 
 
 @MODES
