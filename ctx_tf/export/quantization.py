@@ -3,7 +3,7 @@
 The image's convolutions, and the ops that pass their maps on, work on int8 with calibrated ranges.
 Other wide layers get int8 weights, and LiteRT finds the range of their inputs as it runs, since no
 fixed range suits a transformer. The rest stays float32: the narrow layers that give scores and
-boxes, and NMS.
+boxes, the small ones just before them, and NMS.
 """
 
 import copy
@@ -24,6 +24,8 @@ Ranges = dict[int, NDArray[np.float32]]
 _KEEPS_RANGE = {Op.PAD, Op.MAX_POOL_2D, Op.RESHAPE, Op.CONCATENATION, Op.STRIDED_SLICE, Op.GATHER}
 _NARROWEST = 128
 """The fewest inputs and outputs of a wide layer."""
+_SMALL = 256 * 256
+"""The most weights of a small layer."""
 _WIDEST_STRIDE = 4
 """A convolution with a wider one cuts a transformer's patches."""
 _FAINTEST = 1e-3
@@ -38,8 +40,10 @@ def quantize(content: bytes, input_name: str, images: Iterable[NDArray[Any]]) ->
     model = flatbuffer_utils.read_model_from_bytearray(content)
     graphs = [_Graph(model, subgraph) for subgraph in model.subgraphs]
     for graph in graphs:
-        for op in filter(graph.is_wide_layer, graph.ops):
-            graph.quantize_weights(op.inputs[1])
+        exact = graph.output_layers()
+        for op in graph.ops:
+            if graph.is_wide_layer(op) and op not in exact:
+                graph.quantize_weights(op.inputs[1])
     [image] = (
         i.tensorIndex for i in model.signatureDefs[0].inputs if i.name == input_name.encode()
     )
@@ -69,6 +73,24 @@ class _Graph:
             return False
         outputs, *inputs = self.tensors[op.inputs[1]].shape
         return self.is_constant(op.inputs[1]) and min(outputs, math.prod(inputs)) >= _NARROWEST
+
+    def output_layers(self) -> set[schema.OperatorT]:
+        """The narrow dense layers, and the small ones that lead straight to them.
+
+        Nothing averages out their rounding. DETR's give a box as a share of the image, so in int8
+        they would move a small one by much of its size.
+        """
+        layers, inputs = set(), set()
+        for op in reversed(self.ops):
+            leads_on = not inputs.isdisjoint(op.outputs)
+            if self.code(op) == Op.FULLY_CONNECTED:
+                is_small = math.prod(self.tensors[op.inputs[1]].shape) <= _SMALL
+                if not self.is_wide_layer(op) or (leads_on and is_small):
+                    layers.add(op)
+                    inputs.add(op.inputs[0])
+            elif leads_on and self.code(op) in (Op.RESHAPE, Op.ADD, Op.RELU):
+                inputs.add(op.inputs[0])
+        return layers
 
     def maps_into(self, op: schema.OperatorT) -> list[int]:
         """Its inputs, less weights, shapes and indices."""

@@ -1,5 +1,8 @@
 """Converted models against TensorFlow's own results."""
 
+import functools
+
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -194,6 +197,20 @@ def test_an_int8_transformer_stays_close():
     content = convert(lambda x: {"maps": trunk(x["image"])[0]}, specs, int8=True)
     assert len(content) < 1.3 * trunk.count_params()
     assert 0 < error(loaded(content)(image=crop)["maps"], expected) < 0.03
+
+
+@pytest.mark.parametrize(("width", "is_exact"), [(256, True), (512, False)])
+def test_small_layers_before_an_output_stay_in_float32(width, is_exact):
+    layers = [keras.layers.Dense(n, "relu") for n in (256, width)] + [keras.layers.Dense(4)]
+
+    def boxes(x):
+        tokens = tf.reshape(x["image"], [1, -1, 192])
+        return {"boxes": functools.reduce(lambda y, layer: layer(y), layers, tokens)}
+
+    image = photo(8, 16).astype("f")
+    expected = boxes({"image": image})["boxes"]
+    content = convert(boxes, {"image": tf.TensorSpec([1, None, None, 3])}, int8=True)
+    assert (error(loaded(content)(image=image)["boxes"], expected) < 1e-5) == is_exact
 
 
 @pytest.mark.parametrize(
