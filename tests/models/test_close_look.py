@@ -80,10 +80,10 @@ def test_people_beyond_the_limit_keep_their_scores(detector, looked_at, score):
 @pytest.mark.parametrize(
     ("chances", "item_side", "original", "verdicts", "p_lacks"),
     [
-        ([0.9, 0.05, 0.05, 0], 10, 64, ["HAS", "HAS"], [1 / 19, 1 / 28]),
-        ([0.2, 0.7, 0.1, 0], 10, 64, ["LACKS", "UNSURE"], [0.7 / 0.9, 0.5]),
+        ([0.9, 0.05, 0.05, 0], 10, 64, ["HAS", "HAS"], [1 / 10, 1 / 28]),
+        ([0.2, 0.7, 0.1, 0], 10, 64, ["LACKS", "UNSURE"], [7 / 8, 0.5]),
         ([0.1, 0.0, 0.9, 0], 10, 64, ["UNSURE", "LACKS"], [0.5, 6 / 7]),
-        ([0.6, 0.2, 0.2, 0], 10, 64, ["UNSURE", "UNSURE"], [1 / 4, 2 / 11]),
+        ([0.6, 0.2, 0.2, 0], 10, 64, ["UNSURE", "UNSURE"], [2 / 5, 2 / 11]),
         ([0.0, 0.2, 0.2, 0.6], 10, 64, ["UNSURE", "UNSURE"], [0.5, 0.5]),  # Out of the frame.
         ([0.0, 0.5, 0.5, 0], 4, 64, ["UNSURE", "UNSURE"], [0.5, 0.5]),  # Too small,
         ([0.0, 0.5, 0.5, 0], 10, 32, ["UNSURE", "UNSURE"], [0.5, 0.5]),  # or was before enlarging.

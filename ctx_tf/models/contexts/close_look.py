@@ -31,8 +31,9 @@ from ctx_tf.structures.detections import Verdict
 from ctx_tf.structures.tensors import PaddedDetections, Tensors
 
 _SAME_PERSON_IOU = 0.5
-_UNLABELLED_AND_LACKING = 2 / 3
-"""The factor on the odds of `lacks` where no class marks absence, since labels also skip items."""
+_MARKED_ODDS, _UNMARKED_ODDS = 2.0, 2 / 3
+"""Factors on the odds of `lacks`. The head fits its few violators so closely that it doubts new
+ones. Where no class marks absence it suspects too many, since labels also skip items."""
 _PERSON_WEIGHT = 0.7
 """The close look's share of a person's score. A second box, which it skips, keeps the rest."""
 
@@ -195,8 +196,8 @@ class CloseLook(Predictor):
         is_marked = tf.constant([item in base.absence_classes for item in base.items])
         worn = outcomes[..., WORN]
         lacks = tf.where(is_marked, outcomes[..., MARKED], outcomes[..., UNLABELLED])
-        doubt = tf.where(is_marked, 0.0, math.log(_UNLABELLED_AND_LACKING))
-        p_lacks = tf.sigmoid((lacks - worn) / self.temperature + doubt)
+        shift = tf.where(is_marked, math.log(_MARKED_ODDS), math.log(_UNMARKED_ODDS))
+        p_lacks = tf.sigmoid((lacks - worn) / self.temperature + shift)
         boxes = tf.gather(expected["final"], list(map(base.add_ons.index, base.items)), axis=2)
         zooms = tf.cast(forward.original_size, tf.float32) / tf.cast(forward.image_size, tf.float32)
         zoom = tf.minimum(tf.reduce_min(zooms, axis=-1), 1)
