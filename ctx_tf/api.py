@@ -110,15 +110,12 @@ class Model(Predictor):
         verify_images(examples)
         validator = Validator(replace(self.trained, roles=roles), self.hardware)
         threshold = self.threshold if score_threshold is None else score_threshold
-        is_usual = max_detections in (None, detector.selection.max_detections)
         with (
             backend.tensorflow.lock,
             _changed(detector, "threshold", threshold),
             _changed(detector.selection, "max_detections", max_detections),
         ):
-            converted = None
-            if isinstance(backend, LiteRtBackend) and not true_boxes:
-                converted = Predictor(backend if is_usual else convert(backend.tensorflow))
+            converted = backend if isinstance(backend, LiteRtBackend) and not true_boxes else None
             found, metrics = validator.assess(dataset.categories, examples, true_boxes, converted)
         if output:
             outputs.write_evaluation(output, dataset.categories, examples, found, metrics)

@@ -57,3 +57,12 @@ def resized_boxes(
     if flipped:
         boxes = boxes[:, [2, 1, 0, 3]] * [-1, 1, -1, 1] + [size[1], 0, size[1], 0]
     return boxes
+
+
+def flat_inputs(inputs: Inputs) -> Inputs:
+    """Under the names of a LiteRT file's signature, which has no nesting."""
+    flat = dict(inputs)
+    flat |= {f"external_{name}": x for name, x in flat.pop("external_boxes", {}).items()}
+    if truth := flat.pop("truth", None):
+        flat |= {f"truth_{name}": x for name, x in truth._asdict().items()}
+    return flat

@@ -10,8 +10,8 @@ from ctx_tf.ops.matching import Truth
 from ctx_tf.ops.tensors import shape_list
 
 
-def input_specs(external_boxes: int | None = None) -> Inputs:
-    """The spec of each input, for any canvas. None allows any number of external boxes."""
+def input_specs(external_boxes: int | None = None, objects: int | None = None) -> Inputs:
+    """The spec of each input, for any canvas. None allows any number of those rows."""
 
     def rows(count: int | None, *dtypes: tf.DType) -> list[tf.TensorSpec]:
         return [tf.TensorSpec([count, 4]), *(tf.TensorSpec([count], dtype) for dtype in dtypes)]
@@ -23,7 +23,7 @@ def input_specs(external_boxes: int | None = None) -> Inputs:
         "original_size": tf.TensorSpec([2], tf.int32),
         "threshold": tf.TensorSpec([]),
         "external_boxes": dict(zip(("boxes", "valid", "labels", "scores"), external, strict=True)),
-        "truth": Truth(*rows(None, tf.int32, tf.bool, tf.bool, tf.int32, tf.bool)),
+        "truth": Truth(*rows(objects, tf.int32, tf.bool, tf.bool, tf.int32, tf.bool)),
     }
 
 

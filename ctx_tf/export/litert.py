@@ -10,6 +10,7 @@ import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 from tensorflow.lite.python.convert_phase import ConverterError
 
+from ctx_tf.data.canvas import flat_inputs
 from ctx_tf.data.inputs import input_specs
 from ctx_tf.errors import UserError
 from ctx_tf.export.dead_leaves import dead_leaves
@@ -19,7 +20,8 @@ from ctx_tf.files import write_atomically
 from ctx_tf.models.detector import Detector
 from ctx_tf.models.forward_pass import ForwardPass
 from ctx_tf.models.storage import TrainedDetector
-from ctx_tf.ops.tensors import tracing_for_litert
+from ctx_tf.ops.matching import Truth
+from ctx_tf.ops.tensors import pad_rows, tracing_for_litert
 from ctx_tf.structures.tensors import Tensors
 
 MODEL_FILE, DESCRIPTION_FILE = "model.tflite", "model.json"
@@ -69,28 +71,35 @@ def convert(
 
 
 def convert_detector(
-    detector: Detector, int8: bool, more: Callable[[ForwardPass], Tensors] = lambda _: {}
+    detector: Detector,
+    int8: bool,
+    more: Callable[[ForwardPass], Tensors] = lambda _: {},
+    truth_rows: int = 0,
 ) -> bytes:
     """The whole forward pass for one image on any canvas. docs/serving.md lists its tensors.
 
     Args:
         more: Reads further outputs from the pass.
+        truth_rows: If those need the labels, the length to which they will be padded.
     """
-    specs = input_specs(detector.proposer.count)
-    external = specs.pop("external_boxes") if detector.takes_boxes else {}
-    specs = {name: specs[name] for name in ("image", "image_size", "original_size", "threshold")}
-    specs |= {f"external_{name}": spec for name, spec in external.items()}
-    specs = {name: tf.TensorSpec([1, *spec.shape], spec.dtype) for name, spec in specs.items()}
+    nested = input_specs(detector.proposer.count, truth_rows)
+    if not detector.takes_boxes:
+        del nested["external_boxes"]
+    if not truth_rows:
+        del nested["truth"]
+    nested = tf.nest.map_structure(lambda x: tf.TensorSpec([1, *x.shape], x.dtype), nested)
+    specs = flat_inputs(nested)
 
     def detect(inputs: Tensors) -> Tensors:
-        boxes = {name: inputs[f"external_{name}"] for name in external}
-        forward = detector.forward(inputs | {"external_boxes": boxes})
+        boxes = {name: inputs[f"external_{name}"] for name in nested.get("external_boxes", ())}
+        truth = Truth(*(inputs.get(f"truth_{name}") for name in Truth._fields))
+        forward = detector.forward(inputs | {"external_boxes": boxes, "truth": truth})
         found = forward.detections._asdict() | more(forward)
         return {name: x for name, x in found.items() if x.shape[-1] != 0}
 
     content, sample = convert(detect, specs, int8), detector.sample_inputs()
-    sample |= {f"external_{name}": x for name, x in sample["external_boxes"].items()}
-    sample["threshold"] = tf.zeros([1])
+    sample["truth"] = tf.nest.map_structure(lambda x: pad_rows(x, truth_rows), sample["truth"])
+    sample = flat_inputs(sample | {"threshold": tf.zeros([1])})
     try:  # Some ops convert, and then refuse their types or shapes.
         run = Interpreter(model_content=content).get_signature_runner()
         run(**{name: sample[name].numpy() for name in specs})

@@ -80,7 +80,7 @@ class _Graph:
         Nothing averages out their rounding. DETR's give a box as a share of the image, so in int8
         they would move a small one by much of its size.
         """
-        layers, inputs = set(), set()
+        layers, inputs = set[schema.OperatorT](), set[int]()
         for op in reversed(self.ops):
             leads_on = not inputs.isdisjoint(op.outputs)
             if self.code(op) == Op.FULLY_CONNECTED:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ctx_tf.colours import PADDING
-from ctx_tf.data.canvas import Inputs
+from ctx_tf.data.canvas import Inputs, flat_inputs
 from ctx_tf.data.images import image_size, read_image
 from ctx_tf.inference.litert import Interpreters
 from ctx_tf.inference.outline import Outline, Task
@@ -71,10 +71,7 @@ class LiteRtBackend:
 
 
 def _as_batch(inputs: Inputs) -> Arrays:
-    """Under the names of the file's signature."""
-    flat = {name: x for name, x in inputs.items() if name != "external_boxes"}
-    flat |= {f"external_{name}": x for name, x in inputs.get("external_boxes", {}).items()}
-    return {name: np.asarray(x)[None] for name, x in flat.items()}
+    return {name: np.asarray(x)[None] for name, x in flat_inputs(inputs).items()}
 
 
 def _from_batch(outputs: Arrays) -> tuple[PaddedDetections, Arrays]:

@@ -30,6 +30,7 @@ class Outline:
     other_items: tuple[str, ...]
     """The classes that only the class-agnostic linker links."""
     has_close_look: bool
+    max_detections: int
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> Self:
@@ -43,4 +44,5 @@ class Outline:
             tuple(saved["items"]),
             tuple(saved["other_items"]),
             saved["has_close_look"],
+            saved["max_detections"],
         )

@@ -9,7 +9,7 @@ import functools
 import logging
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from numbers import Integral
@@ -185,19 +185,27 @@ class Predictor:
         )
 
     def detect(
-        self, examples: Sequence[Example], title: str, threshold: float | None = None
+        self,
+        examples: Sequence[Example],
+        title: str,
+        threshold: float | None = None,
+        more_inputs: Callable[[int], Inputs] = lambda _: {},
     ) -> list[dict[str, Any]]:
-        """@private For scoring: each image's padded "detections", and a file's by-products."""
+        """@private For scoring: each image's padded "detections", and a file's by-products.
+
+        Args:
+            more_inputs: What else the file takes, by the example's place.
+        """
         pairs = ((example.source, ExternalBoxes(example.proposals)) for example in examples)
         backend, threshold = self.backend, self.threshold if threshold is None else threshold
         jobs = self._jobs(backend, pairs, "detect", threshold)
 
-        def work(job: Any) -> tuple[None, Inputs]:
+        def work(place: int, job: Any) -> tuple[None, Inputs]:
             if isinstance(job, UserError):
                 raise job
-            return None, job.inputs
+            return None, job.inputs | more_inputs(place)
 
-        outputs = backend.runner().map(map(work, jobs))
+        outputs = backend.runner().map(work(*pair) for pair in enumerate(jobs))
         shown = progress(outputs, title, total=len(examples), unit="image", leave=False)
         return [{"detections": padded, **(more or {})} for _, (padded, more) in shown]
 

@@ -88,4 +88,5 @@ def _outline(trained: TrainedDetector) -> Outline:
         detector.items,
         tuple(name for context in linking for name in context.other_classes(detector.base)),
         isinstance(detector.parts().get("add_ons"), CloseLook),
+        detector.selection.max_detections,
     )

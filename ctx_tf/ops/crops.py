@@ -20,7 +20,7 @@ def crop(
     (_, height, width, _), count = shape_list(images), shape_list(windows)[0]
 
     def resample(lines: tf.Tensor, first: tf.Tensor, length: Any, axis: int) -> list[tf.Tensor]:
-        """Mixes lines, of which each crop has `length` from its `first`. With their share inside."""
+        """Mixes lines, `length` a crop from its `first`. Also gives their share in the frame."""
         low, high, steps = windows[:, axis, None], windows[:, axis + 2, None], size[1 - axis]
         centres = low + (high - low) * (tf.range(steps, dtype=tf.float32) + 0.5) / steps
         depth = tf.minimum(centres - frames[:, axis, None], frames[:, axis + 2, None] - centres)

@@ -6,7 +6,7 @@ import hashlib
 import importlib.util
 import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from ctx_tf.hardware import Hardware
     from ctx_tf.inference.predictor import Backend
     from ctx_tf.inference.tensorflow_backend import TensorFlowBackend
+    from ctx_tf.models import ForwardPass
+    from ctx_tf.structures.tensors import Tensors
 
 logger = logging.getLogger(__name__)
 
@@ -132,8 +134,12 @@ def has_litert() -> bool:
     return importlib.util.find_spec("ai_edge_litert") is not None
 
 
-def convert(backend: TensorFlowBackend) -> LiteRtBackend:
-    """A float32 detector as it is now, in int8."""
+def convert(
+    backend: TensorFlowBackend,
+    more: Callable[[ForwardPass], Tensors] = lambda _: {},
+    truth_rows: int = 0,
+) -> LiteRtBackend:
+    """A float32 detector as it is now, in int8. The options are those of `convert_detector`."""
     if not has_litert():
         raise UserError("int8 needs ai-edge-litert, which is not installed on this machine.")
     from ctx_tf.export.litert import convert_detector
@@ -141,7 +147,9 @@ def convert(backend: TensorFlowBackend) -> LiteRtBackend:
 
     detector, line = backend.trained.detector, "{desc} [{elapsed}]"
     with backend.lock, progress(None, "Converting the model to int8", bar_format=line):
-        content = convert_detector(detector, True, functools.partial(by_products, detector))
+        content = convert_detector(
+            detector, True, lambda x: by_products(detector, x) | more(x), truth_rows
+        )
     return LiteRtBackend(content, backend.outline, lambda: backend)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ctx_tf.data.attachments import known_roles, paper_add_ons
-from ctx_tf.data.canvas import Canvases
+from ctx_tf.data.canvas import Canvases, Inputs
 from ctx_tf.data.dataset import Category, Example
 from ctx_tf.data.names import match_classes
 from ctx_tf.data.pipeline import read_ahead
@@ -21,6 +21,7 @@ from ctx_tf.evaluation.person import predictor_ap
 from ctx_tf.evaluation.steps import classification_ap, proposal_recall
 from ctx_tf.hardware import Hardware
 from ctx_tf.inference.by_products import by_products, guesses
+from ctx_tf.inference.litert_backend import LiteRtBackend
 from ctx_tf.inference.padded import unpad, warn_if_full
 from ctx_tf.inference.predictor import Predictor
 from ctx_tf.inference.runner import Runner
@@ -28,6 +29,7 @@ from ctx_tf.models import AddOnPredictor, ForwardPass
 from ctx_tf.models.storage import TrainedDetector
 from ctx_tf.ops import boxes as box_ops
 from ctx_tf.ops.tensors import batch_gather, masked_top_k
+from ctx_tf.precision.saved import convert
 from ctx_tf.progress import progress
 from ctx_tf.structures.detections import NO_OWNER, Detections
 from ctx_tf.structures.tensors import Tensors
@@ -37,7 +39,6 @@ from ctx_tf.training.frozen_steps import FrozenSteps
 logger = logging.getLogger(__name__)
 
 _DETECTIONS = operator.attrgetter("detections")
-_NO_GUESSES = {"guessed_boxes": np.zeros((0, 4)), "guessed_scores": np.zeros(0)}
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ class Validator:
         categories: Sequence[Category],
         examples: Sequence[Example],
         true_boxes: bool = False,
-        converted: Predictor | None = None,
+        converted: LiteRtBackend | None = None,
     ) -> tuple[list[Detections], dict[str, Any]]:
         """The detections and all scores, on examples whose classes are matched to ours by name.
 
@@ -131,11 +132,12 @@ class Validator:
         examples: Sequence[Example],
         owner: int | None,
         true_boxes: bool,
-        converted: Predictor | None,
+        converted: LiteRtBackend | None,
     ) -> list[dict[str, Any]]:
         """All that is scored of each image. `owner` is the true people's label.
 
-        The paper's add-on predictor is scored on the true people, which only TensorFlow can do.
+        The paper's add-on predictor is scored on the true people. For that, or for another limit on
+        the detections, the model is converted anew.
         """
         detector = self.model.detector
         predictor = detector.parts().get("add_ons")
@@ -150,13 +152,15 @@ class Validator:
 
         if not converted:
             return self.run(examples, work, "Scoring", true_boxes=true_boxes, exact=True)
-        results = converted.detect(examples, "Scoring in int8", detector.threshold)
-        if needs_truth:
-            peopled = [example for example in examples if owner in example.labels]
-            guessed = dict(zip(peopled, self.run(peopled, guess, "Scoring add-ons"), strict=True))
-            for example, result in zip(examples, results, strict=True):
-                result |= guessed.get(example, _NO_GUESSES)
-        return results
+        views = Views(examples, Canvases(detector.canvases), same_rows=True)
+        rows = views.rows([]) if needs_truth else 0
+        if rows or converted.outline.max_detections != detector.selection.max_detections:
+            converted = convert(converted.tensorflow, guess, rows)
+
+        def labels(place: int) -> Inputs:
+            return {"truth": views.truth(View(place), rows)} if rows else {}
+
+        return Predictor(converted).detect(examples, "Scoring in int8", detector.threshold, labels)
 
 
 def _of_true_people(predictor: Any, forward: ForwardPass, label: int | None) -> Tensors:

@@ -78,7 +78,10 @@ def test_training_records_the_loss_and_auto_follows_it(folder, predictor):
     assert trial["AP50_lost"] == pytest.approx(sum(lost) / len(lost), abs=1e-6)
     assert (low["precision"], full["precision"]) == ("int8", "float32")
     assert low.keys() == full.keys()
-    assert low["add_on_predictor"] == full["add_on_predictor"]
+    assert full["add_on_predictor"]["AP10"] > 0.1
+    assert low["add_on_predictor"]["AP10"] == pytest.approx(
+        full["add_on_predictor"]["AP10"], abs=0.05
+    )
     assert low["proposals"]["AR"] == pytest.approx(full["proposals"]["AR"], abs=0.05)
     assert ctx_tf.load(folder).precision == ("int8" if trial["kept"] else "float32")
 
