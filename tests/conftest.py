@@ -21,8 +21,8 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def seeded_weights():
-    """Keras's initializers draw their seeds from `random`."""
-    random.seed(0)
+    """Keras's initializers draw their seeds from `random`. `building` has the low ones."""
+    random.seed(100)
 
 
 @pytest.fixture(scope="session")
