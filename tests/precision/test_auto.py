@@ -79,6 +79,7 @@ def test_training_records_the_loss_and_auto_follows_it(folder, predictor):
     assert (low["precision"], full["precision"]) == ("int8", "float32")
     assert low.keys() == full.keys()
     assert full["add_on_predictor"]["AP10"] > 0
+    assert low["add_on_predictor"]["AP10"] > 0
     assert low["add_on_predictor"]["AP10"] == pytest.approx(
         full["add_on_predictor"]["AP10"], abs=0.05
     )
