@@ -1,9 +1,6 @@
 """Pretrained weights, from the Hugging Face hub or a local safetensors file."""
 
-import contextlib
-import functools
-
-import huggingface_hub.errors
+import huggingface_hub
 import safetensors.numpy
 from numpy.typing import NDArray
 
@@ -30,16 +27,13 @@ def read_weights(source: str) -> dict[str, NDArray]:
 
 def _download(source: str) -> str:
     name, _, revision = source.partition("@")
-    fetch = functools.partial(
-        huggingface_hub.hf_hub_download,
-        name,
-        WEIGHTS_FILE,
-        revision=revision or REVISIONS.get(name),
-    )
+    pinned = revision or REVISIONS.get(name)
     try:
-        with contextlib.suppress(huggingface_hub.errors.LocalEntryNotFoundError):
-            return str(fetch(local_files_only=True))
-        return str(fetch())
+        # A download contacts the hub even with `local_files_only`, to build its user agent.
+        kept = huggingface_hub.try_to_load_from_cache(name, WEIGHTS_FILE, revision=pinned)
+        if isinstance(kept, str):
+            return kept
+        return str(huggingface_hub.hf_hub_download(name, WEIGHTS_FILE, revision=pinned))
     except Exception as error:  # The hub client raises its own, HTTP and OS errors alike.
         raise UserError(
             f"Cannot download the weights {source!r} from the Hugging Face hub:"

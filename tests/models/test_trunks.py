@@ -83,8 +83,19 @@ def test_an_unreachable_hub_or_a_missing_file_is_named(monkeypatch, tmp_path):
         loaded(18, tmp_path / "gone.safetensors")
 
 
-def test_every_default_download_is_pinned(monkeypatch):
+def test_weights_in_the_cache_are_read_without_the_hub(tmp_path, monkeypatch):
+    name = "facebook/dinov2-small"
+    folder = tmp_path / "models--facebook--dinov2-small" / "snapshots" / hub.REVISIONS[name]
+    folder.mkdir(parents=True)
+    safetensors.numpy.save_file({"weight": np.arange(3.0)}, folder / hub.WEIGHTS_FILE)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, **__: pytest.fail("asked"))
+    assert hub.read_weights(name)["weight"].tolist() == [0, 1, 2]
+
+
+def test_every_default_download_is_pinned(tmp_path, monkeypatch):
     asked = []
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(
         "huggingface_hub.hf_hub_download", lambda *_, **k: asked.append(k["revision"])
     )
