@@ -14,7 +14,8 @@ logger = logging.getLogger(__name__)
 
 _UNTIMED_STEPS, _TIMED_STEPS = 8, 16
 """The first steps trace, compile and fill the loader's queue."""
-_FORWARD, _FROM_CACHE, _CACHING, _SCORING = 0.7, 0.1, 0.45, 1.5
+_FORWARD, _FROM_CACHE, _CACHING, _SCORING = 0.7, 0.02, 0.3, 1.5
+_ADD_ONS_FROM_CACHE = 0.08
 _SECONDS_A_STAGE = 8
 """For tracing."""
 
@@ -48,7 +49,8 @@ class TimeEstimate:
     def _step_cost(self, schedule: Schedule) -> float:
         if {*BASE_PARTS} & {*schedule.stage.learns}:
             return schedule.batch_size
-        return schedule.batch_size * (_FROM_CACHE if self._cached_views(schedule) else _FORWARD)
+        cached = _ADD_ONS_FROM_CACHE if "add_ons" in schedule.stage.learns else _FROM_CACHE
+        return schedule.batch_size * (cached if self._cached_views(schedule) else _FORWARD)
 
     def _cached_views(self, schedule: Schedule) -> int:
         stage = schedule.stage
