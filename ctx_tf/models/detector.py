@@ -36,6 +36,8 @@ class Detector(Configured, keras.Model):
         absence_classes: Pairs of an item and the add-on that marks its absence.
         canvases: The (height, width) shapes that images are fitted to.
         threshold: The operating score threshold.
+        refit: The final classifier reads each box's fc7 again, beside the contexts' features. On
+            few images, that undoes some of what augmentation taught the first pass.
     """
 
     def __init__(
@@ -53,12 +55,13 @@ class Detector(Configured, keras.Model):
         canvases: Sequence[Sequence[Count]] = Canvases().shapes,
         absence_classes: Sequence[Sequence[str]] = (),
         threshold: Share = 0.5,
+        refit: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(**{"name": "detector", **kwargs}, autocast=False)
         if len({context.name for context in contexts}) < len(contexts):
             raise UserError("Detector.contexts lists the same kind of context twice.")
-        self.classes, self.threshold = tuple(classes), threshold
+        self.classes, self.threshold, self.refit = tuple(classes), threshold, refit
         self.canvases = Canvases(canvases).shapes  # type: ignore[arg-type]
         self.trunk, self.neck, self.proposer, self.head = trunk, neck, proposer, head
         self.coder, self.selection, self.contexts = coder, selection, list(contexts)
@@ -139,7 +142,8 @@ class Detector(Configured, keras.Model):
         That equals one classifier over the joined features which starts from the first pass.
         """
         joined = [c.features for c in contexts.values() if c.features is not None]
-        correction = self.final(tf.concat([x.regions.features, *joined], axis=-1))
+        own = x.regions.features if self.refit else tf.zeros_like(x.regions.features)
+        correction = self.final(tf.concat([own, *joined], axis=-1))
         moves = 1.0 if x.regions.logits is None else 0.0  # Another detector keeps its boxes.
         offsets = sum(c.logits for c in contexts.values() if c.logits is not None)
         return HeadOutputs(

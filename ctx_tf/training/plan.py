@@ -69,6 +69,7 @@ def plan_stages(
         names |= {part for name in names & set(contexts) for part in contexts[name].parts()}
         layers = {**parts, **contexts, "coder": detector.coder}
         settings = {n: describe(layers[n]) for n in (*names, "coder") if n in layers}
+        settings |= {"refit": detector.refit} if "final" in names else {}
         history = [earlier.key for earlier in plan if names & set(earlier.parts)]
         links = [example.owners for example in views.examples] if "add_ons" in names else None
         roles = [detector.base.person, detector.base.add_ons, links] if links else None

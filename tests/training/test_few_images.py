@@ -4,7 +4,7 @@ import logging
 import keras
 import numpy as np
 import pytest
-from detectors import small_detector
+from detectors import local_scene, noise_inputs, small_detector
 from runs import train
 
 from ctx_tf.data.augmentation import Augmentation
@@ -12,6 +12,7 @@ from ctx_tf.data.canvas import Canvases
 from ctx_tf.data.scored_images import training_record, unseen
 from ctx_tf.data.synthetic.scenes import generate_scenes
 from ctx_tf.data.views import View, Views
+from ctx_tf.hardware import choose_hardware
 from ctx_tf.layers.base import describe
 from ctx_tf.models import ResNet, Rpn, storage
 from ctx_tf.structures.detections import Detections
@@ -20,6 +21,8 @@ from ctx_tf.training.best_weights import BestWeights
 from ctx_tf.training.cache import FeatureCache
 from ctx_tf.training.frozen_steps import FrozenSteps
 from ctx_tf.training.int8_trunks import Int8Trunks
+from ctx_tf.training.objectives import DetectionLoss, FirstPassLoss
+from ctx_tf.training.plan import plan_stages
 from ctx_tf.training.stages import Schedule, Stage
 from ctx_tf.training.time_estimate import TimeEstimate
 from ctx_tf.weights_file import read_arrays
@@ -122,6 +125,34 @@ def test_fresh_views_are_never_cached(tmp_path):
     frozen.fill(views, [View(0, draw=1)])
     assert frozen.load(views, View(0, draw=1), 64)["regions"]["valid"].any()
     assert not list(tmp_path.glob("*/*"))
+
+
+@pytest.mark.parametrize("refit", [False, True])
+def test_the_final_classifier_reads_fc7_only_to_refit_and_always_reads_contexts(refit):
+    detector = small_detector(local_scene())
+    detector.refit, kernel = refit, detector.final.scores.kernel
+
+    def moves_scores(rows):
+        values = np.zeros(kernel.shape)
+        values[rows] = 1
+        kernel.assign(values)
+        forward = detector.forward(noise_inputs())
+        return bool(np.any(forward.head_outputs.logits != forward.first_pass.logits))
+
+    assert moves_scores(slice(detector.head.width)) == refit
+    assert moves_scores(slice(detector.head.width, None))
+
+
+def test_a_run_that_refits_shares_only_the_earlier_stages():
+    detector, views = small_detector(), Views(EXAMPLES, Canvases())
+    stages = [
+        Stage("base", ["first_pass"], [FirstPassLoss()], 1),
+        Stage("context", ["final"], [DetectionLoss()], 1),
+    ]
+    keys = []
+    for detector.refit in False, True:
+        keys.append([p.key for p in plan_stages(detector, stages, views, choose_hardware(), "", 0)])
+    assert [first == second for first, second in zip(*keys, strict=True)] == [True, False]
 
 
 def test_the_time_estimate_counts_the_steps_left_and_later_stages():
