@@ -40,7 +40,7 @@ class Form(NamedTuple):
 
 LSC, POOLED = "gin/lsc.gin", "gin/pooled.gin"
 PERSON = "gin/person.gin", POOLED
-SAME_BASE = "BoxCoder.per_class = False", "DetectionLoss.knee = 0.2"
+SAME_BASE = "BoxCoder.per_class = False", "DetectionLoss.knee = 0.2", "Detector.refit = False"
 FORMS = {
     "control": Form("Control", [LSC, "gin/control.gin"]),
     "full": Form("Both contexts", ["gin/full.gin", POOLED]),

@@ -137,7 +137,7 @@ class Detector(Configured, keras.Model):
         return HeadOutputs(regions.logits, tf.zeros_like(own.deltas))
 
     def correct(self, x: ForwardPass, contexts: Mapping[str, ContextOutput]) -> HeadOutputs:
-        """The first pass plus a linear correction from fc7 and the contexts' features.
+        """The first pass plus a linear correction from the contexts' features, and fc7 to `refit`.
 
         That equals one classifier over the joined features which starts from the first pass.
         """
