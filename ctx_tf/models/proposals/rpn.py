@@ -66,7 +66,8 @@ class Rpn(Proposer):
             self._levels(pyramid), self.anchors(pyramid, strides), strict=True
         ):
             padded = tf.pad(tf.stop_gradient(level), [[0, 0], [1, 1], [1, 1], [0, 0]])
-            outputs = tf.stop_gradient(self._predict(padded))
+            outputs = tf.stop_gradient(self.outputs(self.conv(padded)))
+            outputs = tf.reshape(outputs, [shape_list(padded)[0], -1, 5])
             on_image = box_ops.coverage(anchors, box_ops.whole(image_size))[..., 0] > 0
             top, real = masked_top_k(outputs[..., 0], on_image, self.candidates)
             outputs = batch_gather(outputs, top)
@@ -105,14 +106,14 @@ class Rpn(Proposer):
         cell, width = cell - tf.gather(starts, level), tf.gather(widths, level)
         rows, columns = tf.gather(tops, level) + cell // width, 1 + cell % width
         patches = read_cells(maps, rows[..., None] + [-1, 0, 1], columns[..., None] + [-1, 0, 1])
-        outputs = self._predict(tf.reshape(patches, [-1, 3, 3, maps.shape[-1]]))
-        outputs = tf.reshape(outputs, [*shape_list(anchors), self._shapes, 5])
+        # As a product, since a CPU takes 15 times as long over the gradient of such a convolution.
+        kernel, bias = (tf.cast(x, patches.dtype) for x in (self.conv.kernel, self.conv.bias))
+        kernel = tf.reshape(kernel, [-1, self.width])
+        hidden = self.conv.activation(tf.reshape(patches, [-1, kernel.shape[0]]) @ kernel + bias)
+        outputs = tf.reshape(self.outputs(hidden), [*shape_list(anchors), self._shapes, 5])
         return tf.reduce_sum(
             outputs * tf.one_hot(anchors % self._shapes, self._shapes)[..., None], 2
         )
-
-    def _predict(self, padded: tf.Tensor) -> tf.Tensor:
-        return tf.reshape(self.outputs(self.conv(padded)), [shape_list(padded)[0], -1, 5])
 
     def _levels(self, pyramid: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         if len(self.anchor_sizes) < len(pyramid):
