@@ -55,7 +55,7 @@ def _small_detector(
         proposer or Rpn(((16, 24), (32, 48), (64, 96)), width=5, candidates=40, count=12),
         BoxHead(8, 3),
         BoxCoder(per_class),
-        Selection(10),
+        Selection(10, voting=True),
         contexts,
         "person",
         [name for name in add_ons if name in classes],

@@ -1,4 +1,6 @@
-"""Greedy non-maximum suppression with static shapes. B images, N candidates."""
+"""Greedy non-maximum suppression and box voting, with static shapes. B images, N candidates."""
+
+import math
 
 import numpy as np
 import tensorflow as tf
@@ -9,6 +11,8 @@ from ctx_tf.ops.tensors import batch_gather, in_litert, in_xla, masked_top_k, pa
 _GROUPS_A_ROW = 32
 _ROUNDS_A_CHECK = 4
 """A GPU waits for the host at each check of a loop's condition."""
+_VOTE_POWER = 3
+"""With a lower one, many poor duplicates outvote a good box."""
 
 
 def nms(
@@ -121,3 +125,30 @@ def gather_kept(values: tf.Tensor, indices: tf.Tensor, real: tf.Tensor) -> tf.Te
     rows = batch_gather(values, indices)
     mask = real[(...,) + (None,) * (rows.shape.rank - 2)]
     return tf.where(mask, rows, tf.zeros_like(rows))
+
+
+def vote(
+    boxes: tf.Tensor,
+    scores: tf.Tensor,
+    valid: tf.Tensor,
+    groups: tf.Tensor,
+    kept: tf.Tensor,
+    threshold: float,
+) -> tf.Tensor:
+    """Moves each kept box to the mean of those in its group that overlap it above `threshold`.
+
+    A box's weight is a power of its score times its IoU with the kept one. `kept` holds indices
+    [B, D], and the result is [B, D, 4].
+    """
+    own = batch_gather(boxes, kept)
+    overlaps = box_ops.iou(own, boxes)
+    votes = (overlaps > threshold) & (batch_gather(groups, kept)[..., None] == groups[:, None])
+    weights = tf.cast(votes & valid[:, None], tf.float32) * overlaps * scores[:, None]
+    weights = math.prod([weights] * _VOTE_POWER)  # Far faster than `pow`.
+    # A product of matrices would be rounded on a GPU, by up to half a pixel.
+    shifts = [
+        tf.reduce_sum(weights * (boxes[:, None, :, axis] - own[..., axis, None]), axis=-1)
+        for axis in range(4)
+    ]
+    total = tf.reduce_sum(weights, axis=-1, keepdims=True)
+    return own + tf.math.divide_no_nan(tf.stack(shifts, axis=-1), total)

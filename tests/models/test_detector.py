@@ -88,6 +88,17 @@ def test_selection_suppresses_within_a_class_only(xla):
     )
 
 
+def test_voting_moves_boxes_and_nothing_else():
+    boxes = np.float32([[[10, 10, 20, 20], [10, 10, 20, 22], [30, 30, 40, 40]]])
+    said = HeadOutputs(np.zeros((1, 3, 2), "f"), np.zeros((1, 3, 1, 4), "f"))
+    given = Proposals(boxes, np.ones((1, 3), bool)), said, BoxCoder(), tf.constant([[50, 50]])
+    plain, voted = (Selection(3, voting=voting).select(*given) for voting in (False, True))
+    weight = (10 / 12) ** 3
+    expected = [[10, 10, 20, (20 + 22 * weight) / (1 + weight)], boxes[0, 2], [0] * 4]
+    np.testing.assert_allclose(voted.boxes[0], expected, atol=1e-4)
+    tf.nest.map_structure(np.testing.assert_array_equal, voted._replace(boxes=plain.boxes), plain)
+
+
 def test_an_untrained_context_changes_nothing():
     forward = small_detector(local_scene(), person_context()).forward(noise_inputs())
     tf.nest.map_structure(np.testing.assert_array_equal, forward.head_outputs, forward.first_pass)

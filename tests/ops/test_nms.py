@@ -4,7 +4,7 @@ import references
 import tensorflow as tf
 from references import MODES, random_boxes, run
 
-from ctx_tf.ops.nms import nms
+from ctx_tf.ops.nms import nms, vote
 
 
 @MODES
@@ -55,3 +55,21 @@ def test_masked_boxes_are_dropped_under_the_gpu_kernel(monkeypatch, valid, expec
     found, real = run(lambda *x: nms(*x, 0.5, 4), boxes, scores, np.array([valid], bool), xla=False)
     assert found[real].tolist() == expected
     assert not found[~real].any()
+
+
+@MODES
+def test_voting_gives_the_weighted_mean_of_a_boxs_duplicates(xla):
+    random = np.random.default_rng(0)
+    boxes, scores = random_boxes(random, 3, 80, extent=70), random.random((3, 80), "f")
+    valid, groups = random.random((3, 80)) < 0.8, random.integers(2, size=(3, 80), dtype=np.int32)
+    valid[0], scores[1] = False, 0  # Without votes a box stays.
+    kept = np.int32([[0, 5, 9, 70]] * 3)
+    found = run(lambda *x: vote(*x, 0.4), boxes, scores, valid, groups, kept, xla=xla)
+    np.testing.assert_array_equal(found[:2], boxes[:2, kept[0]])
+    for place, index in enumerate(kept[2]):
+        overlaps = np.array([references.iou(boxes[2, index], box) for box in boxes[2]])
+        voters = valid[2] & (groups[2] == groups[2, index]) & (overlaps > 0.4)
+        weights = (scores[2] * overlaps) ** 3 * voters
+        expected = np.average(boxes[2], 0, weights) if voters.any() else boxes[2, index]
+        np.testing.assert_allclose(found[2, place], expected, atol=1e-4)
+    assert np.abs(found[2] - boxes[2, kept[2]]).max() > 1

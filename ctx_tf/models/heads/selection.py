@@ -7,7 +7,7 @@ import tensorflow as tf
 from ctx_tf.layers.base import Part
 from ctx_tf.models.heads.box_head import BoxCoder
 from ctx_tf.ops import boxes as box_ops
-from ctx_tf.ops.nms import gather_kept, nms
+from ctx_tf.ops.nms import gather_kept, nms, vote
 from ctx_tf.ops.tensors import batch_gather, masked_top_k, shape_list
 from ctx_tf.settings import Count, Share, configurable
 from ctx_tf.structures.tensors import HeadOutputs, PaddedDetections, Regions
@@ -24,6 +24,7 @@ class Selection(Part):
     Args:
         max_detections: D. Unless it is set, training raises it for crowded data.
         score_floor: The least score of a detection.
+        voting: Average each detection's box with the duplicates that it suppresses.
     """
 
     def __init__(
@@ -31,10 +32,12 @@ class Selection(Part):
         max_detections: Count = 100,
         score_floor: Share = 0.002,
         nms_iou: Share = 0.5,
+        voting: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.max_detections, self.score_floor, self.nms_iou = max_detections, score_floor, nms_iou
+        self.voting = voting
 
     def select(
         self,
@@ -61,5 +64,8 @@ class Selection(Part):
         boxes = box_ops.clip(coder.decode(deltas, batch_gather(regions.boxes, sources)), image_size)
         real &= box_ops.area(boxes) > 0
         kept, valid = nms(boxes, scores, real, self.nms_iou, self.max_detections, labels)
-        fields = (gather_kept(x, kept, valid) for x in (boxes, scores, labels, sources))
+        fields = [gather_kept(x, kept, valid) for x in (boxes, scores, labels, sources)]
+        if self.voting:
+            voted = vote(boxes, scores, real, labels, kept, self.nms_iou)
+            fields[0] = tf.where(valid[..., None], voted, 0.0)
         return PaddedDetections.unlinked(*fields, valid)  # type: ignore[call-arg]
