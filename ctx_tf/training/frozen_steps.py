@@ -77,7 +77,7 @@ class FrozenSteps:
     def load(self, views: Views, view: View, rows: int) -> Inputs:
         """One view's inputs. Steps come from the cache, or are computed and offered to it."""
         is_fresh = views.augmentation is not None and views.augmentation.copies is None
-        known = self._fetch(views, view, () if is_fresh else self._kept)
+        known = self._fetch(views, view, self.specs, () if is_fresh else self._kept)
         return {name: known[name] for name in self.specs.keys() - {"truth"}} | {
             "truth": views.truth(view, rows)
         }
@@ -95,30 +95,45 @@ class FrozenSteps:
         cache, names = self._cache, self.specs.keys() & self._keys
         if cache is None or cache.full or (views.augmentation and not views.augmentation.copies):
             return
+        if "last_features" in names and self._regions_are_stored():
+            self._open("regions")  # The next stage would run the trunk again for them.
+            names.add("regions")
         missing = [
             view
             for view in dict.fromkeys(wanted)
-            if not all(cache.has(self._keys[n], self._entry(n, views, view)) for n in names)
+            if not all(self._has(name, views, view) for name in names)
         ]
         if not missing:
             return
         probed = missing[:: math.ceil(len(missing) / _PROBED_VIEWS)]
         sizes = dict.fromkeys(self._keys, 0.0)
         for view in probed:
-            known = self._fetch(views, view, ())
+            known = self._fetch(views, view, names, ())
             for name in known.keys() & sizes:
-                size = sum(array.nbytes for array in known[name].values())
-                sizes[name] += size * len(missing) / len(probed)
+                if not self._has(name, views, view):
+                    size = sum(array.nbytes for array in known[name].values())
+                    sizes[name] += size * len(missing) / len(probed)
         self._kept = names | cache.make_way(sum(map(sizes.pop, names)), sizes)
         for name in self._kept:
             cache.open(self._keys[name])
-        loaded = read_ahead(lambda view: self._fetch(views, view, self._kept), missing, lambda _: 0)
+        fetch = functools.partial(self._fetch, views, names=names, kept=self._kept)
+        loaded = read_ahead(fetch, missing, lambda _: 0)
         for _ in progress(loaded, "Caching features", total=len(missing), unit="image"):
             if cache.full:
                 break
 
-    def _fetch(self, views: Views, view: View, kept: Collection[str]) -> Inputs:
-        """All that `specs` names, and what had to be computed for it. `kept` steps are stored."""
+    def _has(self, name: str, views: Views, view: View) -> bool:
+        assert self._cache is not None
+        return self._cache.has(self._keys[name], self._entry(name, views, view))
+
+    def _regions_are_stored(self) -> bool:
+        _ = self._sample.regions  # That shows what they are computed from.
+        return self._is_stored("regions")
+
+    def _fetch(
+        self, views: Views, view: View, names: Iterable[str], kept: Collection[str]
+    ) -> Inputs:
+        """The named inputs, and what had to be computed for them. `kept` steps are stored."""
         known = views.sizes(view)
 
         def fetch(name: str) -> Any:
@@ -140,7 +155,7 @@ class FrozenSteps:
                         self._cache.put(self._keys[name], entry, known[name])
             return known[name]
 
-        for name in self.specs.keys() - {"truth"}:
+        for name in {*names} - {"truth"}:
             fetch(name)
         return known
 

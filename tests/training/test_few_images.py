@@ -127,6 +127,19 @@ def test_fresh_views_are_never_cached(tmp_path):
     assert not list(tmp_path.glob("*/*"))
 
 
+def test_the_prior_and_the_stage_after_it_share_one_pass_through_the_trunk(tmp_path, monkeypatch):
+    detector, cache = small_detector(), FeatureCache(tmp_path, spare_gb=0)
+    make_way = cache.make_way
+    monkeypatch.setattr(cache, "make_way", lambda needed, _: make_way(needed, {}))  # As if large.
+    views = Views(EXAMPLES, Canvases(detector.canvases))
+    FrozenSteps(detector, lambda x: x.last_features, cache).fill(views, map(View, range(3)))
+    uncached = FeatureCache(tmp_path, max_gb=0)
+    expected = FrozenSteps(detector, lambda x: x.regions, uncached).load(views, View(2), 16)
+    monkeypatch.delattr(Views, "image")
+    found = FrozenSteps(detector, lambda x: x.regions, cache).load(views, View(2), 16)
+    np.testing.assert_equal(found["regions"], expected["regions"])
+
+
 @pytest.mark.parametrize("refit", [False, True])
 def test_the_final_classifier_reads_fc7_only_to_refit_and_always_reads_contexts(refit):
     detector = small_detector(local_scene())
