@@ -106,7 +106,7 @@ class Rpn(Proposer):
         cell, width = cell - tf.gather(starts, level), tf.gather(widths, level)
         rows, columns = tf.gather(tops, level) + cell // width, 1 + cell % width
         patches = read_cells(maps, rows[..., None] + [-1, 0, 1], columns[..., None] + [-1, 0, 1])
-        # As a product, since a CPU takes 15 times as long over the gradient of such a convolution.
+        # As a product, since on a CPU the gradient of so small a convolution is far slower.
         kernel, bias = (tf.cast(x, patches.dtype) for x in (self.conv.kernel, self.conv.bias))
         kernel = tf.reshape(kernel, [-1, self.width])
         hidden = self.conv.activation(tf.reshape(patches, [-1, kernel.shape[0]]) @ kernel + bias)
