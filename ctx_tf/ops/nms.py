@@ -1,7 +1,5 @@
 """Greedy non-maximum suppression and box voting, with static shapes. B images, N candidates."""
 
-import math
-
 import numpy as np
 import tensorflow as tf
 
@@ -144,7 +142,7 @@ def vote(
     overlaps = box_ops.iou(own, boxes)
     votes = (overlaps > threshold) & (batch_gather(groups, kept)[..., None] == groups[:, None])
     weights = tf.cast(votes & valid[:, None], tf.float32) * overlaps * scores[:, None]
-    weights = math.prod([weights] * _VOTE_POWER)  # Far faster than `pow`.
+    weights **= _VOTE_POWER
     # A product of matrices would be rounded on a GPU, by up to half a pixel.
     shifts = [
         tf.reduce_sum(weights * (boxes[:, None, :, axis] - own[..., axis, None]), axis=-1)
