@@ -7,18 +7,19 @@ from collections.abc import Callable, Mapping, Sequence
 import keras
 import numpy as np
 from numpy.typing import NDArray
+from scipy import stats
 
 from ctx_tf.data.dataset import Category, Example
 from ctx_tf.evaluation.coco import IOUS, match
 from ctx_tf.evaluation.precision import weighted_average_precision
-from ctx_tf.evaluation.statistics import difference, mean_defined, resample
+from ctx_tf.evaluation.statistics import CONFIDENCE, difference, mean_defined, resample
 from ctx_tf.models import storage
 from ctx_tf.structures.detections import Detections
 
 logger = logging.getLogger(__name__)
 
-_LEAST_GAIN = 0.1
-"""In AP, over the root of the number of images. A bootstrap of a few is too sure of itself."""
+_SPREAD = 0.05
+"""The least standard deviation that a gain in AP is taken to have from image to image."""
 _RESAMPLES = 200
 
 
@@ -56,10 +57,17 @@ class BestWeights:
             storage.assign(self._best, storage.arrays_of(self._weights))
             self._scores.assign(scores)
             self._step.assign(step)
-        elif is_last and gain.is_clear and lead > _LEAST_GAIN / math.sqrt(len(self._examples)):
+        elif is_last and gain.is_clear and lead > _least_gain(len(self._examples)):
             storage.assign(self._weights, storage.arrays_of(self._best))
             logger.info("Going back to step %d: its AP was %.3f higher.", self._step.numpy(), lead)
         return float(by_overlap[0, 0]), float(scores[0])
+
+
+def _least_gain(images: int) -> float:
+    """Half of Student's interval, since a bootstrap of a few images is too sure of itself."""
+    if images == 1:
+        return math.inf
+    return stats.t.interval(CONFIDENCE, images - 1, scale=_SPREAD / math.sqrt(images))[1]
 
 
 def _variable(value: NDArray | int) -> keras.Variable:
