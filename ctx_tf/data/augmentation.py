@@ -13,6 +13,7 @@ from ctx_tf.colours import MEAN
 from ctx_tf.settings import Count, Positive, Share, configurable
 
 MOSAIC_TILES = 4
+_FEWEST_VIEWS_EACH = 3
 _LUMA = np.array([0.299, 0.587, 0.114])
 
 
@@ -40,7 +41,8 @@ class Augmentation:
         mosaic: The share of the views that show four images.
         mosaic_zoom: The range of their sizes.
         brightness, contrast, saturation: The most that each changes, as a share.
-        copies: The number of views of each image, which are then cached. None draws each afresh.
+        views: The most that are drawn from few images. A stage goes round them, so they can be
+            cached. Each is drawn afresh with None, or where an image would get under three.
     """
 
     zoom: tuple[Positive, Positive] = (0.7, 1.5)
@@ -49,7 +51,12 @@ class Augmentation:
     brightness: Share = 0.3
     contrast: Share = 0.25
     saturation: Share = 0.35
-    copies: Count | None = None
+    views: Count | None = 1000
+
+    def views_each(self, images: int) -> int:
+        """How many views each of so many images goes round. 0 where all are fresh."""
+        each = (self.views or 0) // images
+        return each if each >= _FEWEST_VIEWS_EACH else 0
 
     def tiles(
         self,

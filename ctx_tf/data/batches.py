@@ -17,8 +17,8 @@ Batch = list[View]
 def training_batches(views: Views, batch_size: int, flip: bool, seed: int) -> Iterator[Batch]:
     """Endless shuffled global batches, each of one canvas.
 
-    An image goes round its flips, or its augmentation's copies, from epoch to epoch. Images that do
-    not fill a batch wait for the next epoch's.
+    An image goes round its flips, or its augmented views, from epoch to epoch. Images that do not
+    fill a batch wait for the next epoch's.
     """
     canvas_of = list(map(views.canvas, range(len(views.examples))))
     random, augmentation = np.random.default_rng(seed), views.augmentation
@@ -28,11 +28,11 @@ def training_batches(views: Views, batch_size: int, flip: bool, seed: int) -> It
         for number in random.permutation(views.epoch).tolist():
             turns[number] += 1
             turn, draw = int(turns[number]), 0
-            if augmentation and augmentation.copies:
-                turn %= augmentation.copies
-                draw = 1 + turn
-            elif augmentation:
+            if views.are_fresh:
                 draw = int(random.integers(1, 2**31))
+            elif augmentation:
+                turn %= augmentation.views_each(len(canvas_of))
+                draw = 1 + turn
             batch = waiting.setdefault(canvas_of[number], [])
             batch.append(View(number, flip and bool(turn % 2), draw))
             if len(batch) == batch_size:

@@ -66,6 +66,11 @@ class Views:
         numbers = np.arange(len(self.examples))
         return numbers.repeat(_repeats(self.examples)) if self.repeat_rare else numbers
 
+    @property
+    def are_fresh(self) -> bool:
+        """Whether a stage sees each view only once."""
+        return bool(self.augmentation and not self.augmentation.views_each(len(self.examples)))
+
     def rows(self, views: Sequence[View]) -> int:
         """The length to which a batch's truth is padded."""
         if self.augmentation and self.augmentation.mosaic:

@@ -19,6 +19,7 @@ from ctx_tf.models.storage import arrays_of, weights_of
 from ctx_tf.progress import progress
 from ctx_tf.training.cache import FeatureCache
 from ctx_tf.training.int8_trunks import Int8Trunks
+from ctx_tf.training.packing import leaves, pack, unpack
 
 _ALWAYS = ("image_size", "original_size", "truth")
 _FROM_THE_EXAMPLE = (*_ALWAYS, "image", "external_boxes")
@@ -42,6 +43,7 @@ class FrozenSteps:
 
     Attributes:
         specs: Of what `load` gives.
+        postponed: The views that `fill` left for `load` to cache.
     """
 
     def __init__(
@@ -59,6 +61,7 @@ class FrozenSteps:
         self._keys: dict[str, str] = {}
         self._int8 = Int8Trunks() if exact or cache is None else cache.int8_trunks
         self._kept: set[str] = set()
+        self.postponed: set[View] = set()
         self._part_digest = functools.cache(self._digest_of)
         if cache is None:
             names = ["image", "external_boxes"] if detector.takes_boxes else ["image"]
@@ -76,24 +79,26 @@ class FrozenSteps:
 
     def load(self, views: Views, view: View, rows: int) -> Inputs:
         """One view's inputs. Steps come from the cache, or are computed and offered to it."""
-        is_fresh = views.augmentation is not None and views.augmentation.copies is None
-        known = self._fetch(views, view, self.specs, () if is_fresh else self._kept)
+        known = self._fetch(views, view, self.specs, () if views.are_fresh else self._kept)
+        self.postponed.discard(view)
         return {name: known[name] for name in self.specs.keys() - {"truth"}} | {
             "truth": views.truth(view, rows)
         }
 
     def forward(self, batch: Inputs) -> ForwardPass:
         """The pass over a batch of what `load` gave."""
-        steps = {name: self._restored(name, batch[name]) for name in batch.keys() & self._keys}
+        stored = batch.keys() & self._keys
+        steps = {name: unpack(batch[name], self._sample[name]) for name in stored}
         return self._detector.forward(batch | steps, self._true_boxes)
 
     def fill(self, views: Views, wanted: Iterable[View]) -> None:
         """Caches these views as far as they fit, so that steps then run at an even pace.
 
         The steps in between, such as the trunk's maps, are kept only where they take little room.
+        Augmented views are many, so they wait until they are loaded, and the run starts at once.
         """
         cache, names = self._cache, self.specs.keys() & self._keys
-        if cache is None or cache.full or (views.augmentation and not views.augmentation.copies):
+        if cache is None or cache.full or views.are_fresh:
             return
         if "last_features" in names and self._regions_are_stored():
             self._open("regions")  # The next stage would run the trunk again for them.
@@ -116,6 +121,9 @@ class FrozenSteps:
         self._kept = names | cache.make_way(sum(map(sizes.pop, names)), sizes)
         for name in self._kept:
             cache.open(self._keys[name])
+        if views.augmentation:
+            self.postponed = set(missing)
+            return
         fetch = functools.partial(self._fetch, views, names=names, kept=self._kept)
         loaded = read_ahead(fetch, missing, lambda _: 0)
         for _ in progress(loaded, "Caching features", total=len(missing), unit="image"):
@@ -192,8 +200,8 @@ class FrozenSteps:
         steps = self._behind(name) & self._sample.steps.keys()
         parts = sorted({part for step in steps for part in self._sample.steps[step].parts})
         contexts = describe([c for c in self._detector.contexts if c.name in steps])
-        values = list(_leaves(self._sample[name]).values())
-        precision = self._exact, [trunk.name for trunk in self._int8.trunks]
+        values = list(leaves(self._sample[name]).values())
+        precision = self._bits("features"), [trunk.name for trunk in self._int8.trunks]
         self._keys[name] = digest(
             [name, precision, list(map(self._part_digest, parts)), contexts, values]
         )
@@ -219,8 +227,7 @@ class FrozenSteps:
 
         def compute(batch: Inputs) -> dict[str, tf.Tensor]:
             with self._int8.in_use():
-                leaves = _leaves(self.forward(batch)[name])
-            return {key: self._stored(name, key, x) for key, x in leaves.items()}
+                return pack(name, self.forward(batch)[name], self._bits(name))
 
         assert self._cache is not None
         functions, key = self._cache.functions, (self._detector, name, self._exact)
@@ -228,22 +235,8 @@ class FrozenSteps:
             functions[key] = trace(compute, {n: self._specs[n] for n in self._inputs_of(name)}, 1)
         return functions[key]
 
-    def _stored(self, step: str, key: str, tensor: tf.Tensor) -> tf.Tensor:
-        """Features are kept in 16 bits, and boxes and scores as they are."""
-        if not (step.endswith("features") or key.endswith("features")):
-            return tensor
-        tensor = tf.cast(tensor, tf.float32)
-        return tensor if self._exact else tf.saturate_cast(tensor, tf.float16)
-
-    def _restored(self, name: str, stored: dict[str, tf.Tensor]) -> Any:
-        """A step's value in its own structure and types."""
-        sample = self._sample[name]
-        leaves = (tf.cast(stored[key], x.dtype) for key, x in _leaves(sample).items())
-        return tf.nest.map_structure(lambda x: None if x is None else next(leaves), sample)
-
-
-def _leaves(value: Any) -> dict[str, tf.Tensor]:
-    """The tensors of a nested value, in their order and under their paths."""
-    paths = tf.__internal__.nest.yield_flat_paths(value)
-    pairs = zip(paths, tf.nest.flatten(value), strict=True)
-    return {".".join(map(str, path)) or "value": x for path, x in pairs if x is not None}
+    def _bits(self, step: str) -> int:
+        """For a step's features. The maps of a trunk that runs in int8 need no more than that."""
+        if self._exact:
+            return 32
+        return 8 if step == "features" and self._detector.trunk in self._int8.trunks else 16

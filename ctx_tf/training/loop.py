@@ -113,7 +113,7 @@ class Loop:
                 terms, stop = stepper.step(batches, requested.is_set())
                 totals.append(terms)
                 bar.update()
-                estimate.step_done(schedule, step)
+                estimate.step_done(schedule, step, len(stepper.frozen.postponed))
                 if step % _LOG_EVERY == 0 or step == schedule.steps:
                     bar.set_postfix(loss=f"{_log(totals, schedule, step):.3f}", refresh=False)
                     totals.clear()

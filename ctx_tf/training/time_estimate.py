@@ -1,6 +1,6 @@
 """How long a run will take, from the pace of its first steps.
 
-Costs are rough, and in units of one image in a step that trains the base detector.
+Costs are rough, and in units of one fresh view in a step that trains the base detector.
 """
 
 import logging
@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 _UNTIMED_STEPS, _TIMED_STEPS = 8, 16
 """The first steps trace, compile and fill the loader's queue."""
 _FORWARD, _FROM_CACHE, _CACHING, _SCORING = 0.7, 0.02, 0.3, 1.5
-_ADD_ONS_FROM_CACHE = 0.08
+_BASE_FROM_CACHE, _ADD_ONS_FROM_CACHE = 0.45, 0.08
 _SECONDS_A_STAGE = 8
 """For tracing."""
 
@@ -25,34 +25,40 @@ class TimeEstimate:
 
     def __init__(self, schedules: Sequence[Schedule], scored: int, cached: bool) -> None:
         self._schedules, self._scored, self._cached = schedules, scored, cached
-        self._ends: list[float] = []
+        self._marks: list[tuple[float, float]] = []
 
-    def step_done(self, schedule: Schedule, step: int) -> None:
-        if schedule is not self._schedules[0] or len(self._ends) > _UNTIMED_STEPS + _TIMED_STEPS:
+    def step_done(self, schedule: Schedule, step: int, postponed: int) -> None:
+        """`postponed` views are still to be cached as the stage goes."""
+        if schedule is not self._schedules[0] or len(self._marks) > _UNTIMED_STEPS + _TIMED_STEPS:
             return
-        self._ends.append(time.monotonic())
-        if len(self._ends) > _UNTIMED_STEPS + _TIMED_STEPS:
-            pace = (self._ends[-1] - self._ends[_UNTIMED_STEPS]) / _TIMED_STEPS
-            minutes = max(round(self.seconds_left(step, pace) / 60), 1)
+        self._marks.append((time.monotonic(), self._cost_left(step, postponed)))
+        if len(self._marks) > _UNTIMED_STEPS + _TIMED_STEPS:
+            (start, before), (end, left) = self._marks[_UNTIMED_STEPS], self._marks[-1]
+            tracing = _SECONDS_A_STAGE * (len(self._schedules) - 1)
+            minutes = max(round((left * (end - start) / (before - left) + tracing) / 60), 1)
             length = f"{minutes} min" if minutes < 120 else f"{minutes / 60:.1f} h"
             logger.info("At this pace the run takes roughly %s more.", length)
 
-    def seconds_left(self, step: int, seconds_a_step: float) -> float:
+    def _cost_left(self, step: int, postponed: int) -> float:
         """After `step` of the first schedule."""
         first, *later = self._schedules
         cost = (first.steps - step) * self._step_cost(first) + self._scored * _SCORING
         for schedule in later:
             cost += schedule.steps * self._step_cost(schedule)
             cost += _CACHING * self._cached_views(schedule)
-        return cost * seconds_a_step / self._step_cost(first) + _SECONDS_A_STAGE * len(later)
+        return cost + postponed * (1 - _BASE_FROM_CACHE)
 
     def _step_cost(self, schedule: Schedule) -> float:
-        if {*BASE_PARTS} & {*schedule.stage.learns}:
-            return schedule.batch_size
-        cached = _ADD_ONS_FROM_CACHE if "add_ons" in schedule.stage.learns else _FROM_CACHE
-        return schedule.batch_size * (cached if self._cached_views(schedule) else _FORWARD)
+        learns, is_cached = schedule.stage.learns, self._cached_views(schedule) > 0
+        if {*BASE_PARTS} & {*learns}:
+            cost = _BASE_FROM_CACHE if is_cached and "trunk" not in learns else 1
+        elif is_cached:
+            cost = _ADD_ONS_FROM_CACHE if "add_ons" in learns else _FROM_CACHE
+        else:
+            cost = _FORWARD
+        return schedule.batch_size * cost
 
     def _cached_views(self, schedule: Schedule) -> int:
-        stage = schedule.stage
-        copies = (stage.augmentation.copies or 0) if stage.augmentation else 1 + stage.flip
-        return self._cached * min(schedule.images * copies, schedule.steps * schedule.batch_size)
+        stage, images = schedule.stage, schedule.images
+        each = stage.augmentation.views_each(images) if stage.augmentation else 1 + stage.flip
+        return self._cached * min(images * each, schedule.steps * schedule.batch_size)

@@ -214,7 +214,7 @@ def _run_stages(plan: Sequence[Planned], loop: Loop, scored: int) -> None:
     model = loop.model
     left = [planned for planned in plan if planned.key not in model.run["finished"]]
     trained = [planned.schedule for planned in left if planned.key not in model.run["reusable"]]
-    estimate = TimeEstimate(trained, scored, loop.cache is not None)
+    estimate = TimeEstimate(trained, scored, bool(loop.cache and not loop.cache.full))
     if trained and loop.cache and loop.hardware.int8:
         learned = {name for planned in plan for name in planned.parts}
         frozen = (part for name, part in model.detector.parts().items() if name not in learned)

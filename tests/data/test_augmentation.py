@@ -124,8 +124,8 @@ def test_a_view_depends_on_its_draw_alone():
     assert len({image.tobytes() for image in expected}) == 5
 
 
-@pytest.mark.parametrize(("copies", "distinct"), [(None, 60), (4, 8)])
-def test_views_are_fresh_or_go_round_their_copies(copies, distinct):
-    views = views_of(dataclasses.replace(GEOMETRY, copies=copies))
+@pytest.mark.parametrize(("most", "distinct"), [(None, 60), (9, 8), (6, 6), (5, 60)])
+def test_two_images_go_round_their_views_only_with_three_or_more_each(most, distinct):
+    views = views_of(dataclasses.replace(GEOMETRY, views=most))
     batches = itertools.islice(training_batches(views, 2, True, 0), 30)
     assert len({view for batch in batches for view in batch}) == distinct

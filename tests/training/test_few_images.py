@@ -1,9 +1,13 @@
 import dataclasses
+import itertools
 import logging
+import re
+from types import SimpleNamespace
 
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from detectors import local_scene, noise_inputs, small_detector
 from runs import train
 
@@ -22,6 +26,7 @@ from ctx_tf.training.cache import FeatureCache
 from ctx_tf.training.frozen_steps import FrozenSteps
 from ctx_tf.training.int8_trunks import Int8Trunks
 from ctx_tf.training.objectives import DetectionLoss, FirstPassLoss
+from ctx_tf.training.packing import pack, unpack
 from ctx_tf.training.plan import plan_stages
 from ctx_tf.training.stages import Schedule, Stage
 from ctx_tf.training.time_estimate import TimeEstimate
@@ -79,10 +84,18 @@ def test_the_shipped_warm_start_is_for_the_default_trunk_and_no_other():
 
 
 @pytest.mark.parametrize(
-    ("found_at_each_check", "kept"), [((20, 5), 0), ((20, 19), 1), ((5, 20, 8), 1), ((0, 0), 1)]
+    ("images", "found_at_each_check", "kept"),
+    [
+        (20, (20, 5), 0),
+        (20, (20, 19), 1),
+        (20, (5, 20, 8), 1),
+        (20, (0, 0), 1),
+        (4, (4, 0), 0),
+        (1, (1, 0), 1),
+    ],
 )
-def test_a_stage_goes_back_only_to_clearly_better_weights(found_at_each_check, kept):
-    weight = keras.Variable(0.0)
+def test_a_stage_goes_back_only_to_clearly_better_weights(images, found_at_each_check, kept):
+    weight, examples = keras.Variable(0.0), EXAMPLES[:images]
 
     def detect():
         def perfect(example):
@@ -92,15 +105,15 @@ def test_a_stage_goes_back_only_to_clearly_better_weights(found_at_each_check, k
             return Detections(example.boxes, np.ones(count), *names, *unlinked)
 
         found = found_at_each_check[int(weight)]
-        return [perfect(e).above(0 if i < found else 2) for i, e in enumerate(EXAMPLES)]
+        return [perfect(e).above(0 if i < found else 2) for i, e in enumerate(examples)]
 
     saved = {}
     for step, found in enumerate(found_at_each_check):
-        best = BestWeights({"weight": weight}, SCENES.categories, EXAMPLES, detect)
+        best = BestWeights({"weight": weight}, SCENES.categories, examples, detect)
         storage.assign(best.state if saved else {}, saved)  # As after a restart.
         weight.assign(step)
         ap50, _ = best.check(step, is_last=step + 1 == len(found_at_each_check))
-        assert ap50 == pytest.approx(found / 20, abs=0.2)
+        assert ap50 == pytest.approx(found / images, abs=0.2)
         saved = storage.arrays_of(best.state)
     assert int(weight) == kept
 
@@ -121,10 +134,36 @@ def test_steps_in_between_are_cached_only_where_they_take_little_room(
 def test_fresh_views_are_never_cached(tmp_path):
     detector, cache = small_detector(), FeatureCache(tmp_path, spare_gb=0)
     frozen = FrozenSteps(detector, lambda x: x.regions, cache, ["final"])
-    views = Views(EXAMPLES, Canvases(detector.canvases), augmentation=Augmentation())
+    views = Views(EXAMPLES, Canvases(detector.canvases), augmentation=Augmentation(views=None))
     frozen.fill(views, [View(0, draw=1)])
     assert frozen.load(views, View(0, draw=1), 64)["regions"]["valid"].any()
     assert not list(tmp_path.glob("*/*"))
+
+
+def test_views_of_few_images_are_announced_and_then_cached_as_they_come(tmp_path, monkeypatch):
+    detector, cache = small_detector(), FeatureCache(tmp_path, spare_gb=0)
+    announced = []
+    monkeypatch.setattr(cache, "make_way", lambda needed, _: announced.append(needed) or set())
+    frozen = FrozenSteps(detector, lambda x: x.features, cache)
+    views = Views(EXAMPLES, Canvases(detector.canvases), augmentation=Augmentation())
+    wanted = [View(0, draw=1), View(0, draw=2)]
+    frozen.fill(views, wanted)
+    assert not list(tmp_path.glob("*/*"))
+    first = frozen.load(views, wanted[0], 64)["features"]
+    assert announced == [2 * sum(x.nbytes for x in first.values())]
+    assert frozen.postponed == {wanted[1]}
+    monkeypatch.delattr(Views, "image")
+    np.testing.assert_equal(frozen.load(views, wanted[0], 64)["features"], first)
+
+
+@pytest.mark.parametrize(("bits", "error"), [(8, 0.004), (16, 0.0005), (32, 0)])
+def test_packed_maps_keep_each_channel_to_a_share_of_its_own_range(bits, error):
+    ranges = np.float32([[0, 0.01, 1, 3000], [5, 1, 0, 0.1]])[:, None, None]
+    maps = np.random.default_rng(0).uniform(-1, 1, (2, 5, 6, 4)).astype(np.float32) * ranges
+    value = [tf.constant(maps)]
+    packed = pack("features", value, bits)
+    assert packed["0"].dtype.size == bits // 8
+    assert (np.abs(unpack(packed, value)[0] - maps) <= error * ranges).all()
 
 
 def test_the_prior_and_the_stage_after_it_share_one_pass_through_the_trunk(tmp_path, monkeypatch):
@@ -168,12 +207,36 @@ def test_a_run_that_refits_shares_only_the_earlier_stages():
     assert [first == second for first, second in zip(*keys, strict=True)] == [True, False]
 
 
-def test_the_time_estimate_counts_the_steps_left_and_later_stages():
-    base = Schedule(Stage("base", ["head"], [], min_steps=100), 50, 4)
-    later = Schedule(Stage("context", ["final"], [], min_steps=100), 50, 4)
-    assert TimeEstimate([base], 0, True).seconds_left(20, 0.5) == 40
-    cached, uncached = (TimeEstimate([base, later], 0, c).seconds_left(20, 0.5) for c in (1, 0))
-    assert 40 < cached < uncached < 40 + 50
+@pytest.fixture
+def estimated_minutes(caplog, monkeypatch):
+    """What the log says after 25 steps of 6 s, in each of which 4 postponed views are cached."""
+    caplog.set_level(logging.INFO, "ctx_tf")
+
+    def estimate(*stages, cached=True, postponed=0):
+        schedules = [Schedule(stage, 50, 4) for stage in stages]
+        clock = SimpleNamespace(monotonic=itertools.count(0, 6).__next__)
+        monkeypatch.setattr("ctx_tf.training.time_estimate.time", clock)
+        caplog.clear()
+        estimate = TimeEstimate(schedules, 0, cached)
+        for step in range(1, 40):
+            estimate.step_done(schedules[0], step, max(postponed - 4 * step, 0))
+        (minutes,) = re.findall(r"roughly (\d+) min", caplog.text)
+        return int(minutes)
+
+    return estimate
+
+
+def test_the_time_estimate_counts_the_steps_left_and_later_stages(estimated_minutes):
+    base = Stage("base", ["trunk"], [], min_steps=425)
+    later = Stage("context", ["final"], [], min_steps=400)
+    assert estimated_minutes(base) == 40
+    assert 40 < estimated_minutes(base, later) < estimated_minutes(base, later, cached=False) < 80
+
+
+def test_the_time_estimate_expects_faster_steps_once_the_views_are_cached(estimated_minutes):
+    base = Stage("base", ["head"], [], min_steps=425, augmentation=Augmentation())
+    assert estimated_minutes(base) == estimated_minutes(base, postponed=4 * 425) == 40
+    assert 20 < estimated_minutes(base, postponed=4 * 225) < 35
 
 
 def test_an_augmented_run_is_the_same_without_a_cache_and_says_how_long_it_takes(tmp_path, capsys):
@@ -197,3 +260,17 @@ def test_an_int8_trunk_stands_in_closely_and_only_while_in_use():
     for ours, exact, again in zip(found, expected, trunk(images), strict=True):
         assert 0 < np.linalg.norm(ours - exact) / np.linalg.norm(exact) < 0.1
         np.testing.assert_array_equal(again, exact)
+
+
+@pytest.mark.slow
+def test_an_int8_trunk_has_its_maps_cached_in_8_bits(tmp_path):
+    detector, cache = small_detector(), FeatureCache(tmp_path, spare_gb=0)
+    views, found = Views(EXAMPLES, Canvases(detector.canvases)), {}
+    for cache.int8_trunks in Int8Trunks(), Int8Trunks([detector.trunk]):
+        cache.functions.clear()
+        frozen = FrozenSteps(detector, lambda x: x.features, cache)
+        frozen.fill(views, [View(0)])
+        packed = frozen.load(views, View(0), 16)["features"]
+        batch = {"features": {key: x[None] for key, x in packed.items()}}
+        found[packed["0"].itemsize] = frozen.forward(batch).features[0]
+    assert np.linalg.norm(found[1] - found[2]) / np.linalg.norm(found[2]) < 0.1
